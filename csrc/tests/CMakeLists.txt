@@ -1,0 +1,90 @@
+set(kernels ${PROJECT_SOURCE_DIR}/csrc/kernels)
+
+# One ctest entry, `prefix.name`, for each TEST(name) in `source`.
+function(add_tests_of target source prefix)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+  file(READ ${source} text)
+  string(REGEX MATCHALL "\nTEST\\([a-z0-9_]+" declarations "${text}")
+  foreach(declaration IN LISTS declarations)
+    string(REPLACE "\nTEST(" "" name "${declaration}")
+    add_test(NAME ${prefix}.${name} COMMAND ${target} ${name})
+  endforeach()
+endfunction()
+
+# A static library of the kernels' own source, compiled by the host compiler.
+function(add_emulated_kernels target)
+  configure_file(${kernels}/launch.cu ${target}/launch.cpp COPYONLY)
+  add_library(${target} STATIC EXCLUDE_FROM_ALL
+    ${CMAKE_CURRENT_BINARY_DIR}/${target}/launch.cpp emulator/scheduler.cpp)
+  target_include_directories(${target} PUBLIC ${kernels} ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_definitions(${target} PUBLIC LAPA2_EMULATED)
+  target_compile_options(${target} PUBLIC -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+endfunction()
+
+add_library(sanitized INTERFACE)
+target_compile_definitions(sanitized INTERFACE LAPA2_SANITIZED)
+target_compile_options(sanitized INTERFACE
+  -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_link_options(sanitized INTERFACE -fsanitize=address,undefined)
+
+add_executable(test_plan test_plan.cpp)
+target_include_directories(test_plan PRIVATE ${kernels})
+target_link_libraries(test_plan PRIVATE sanitized)
+add_tests_of(test_plan test_plan.cpp plan)
+
+add_emulated_kernels(sanitized_kernels)
+target_link_libraries(sanitized_kernels PUBLIC sanitized)
+
+foreach(subject attention ptx)
+  add_executable(emulated_${subject} test_${subject}.cpp)
+  target_link_libraries(emulated_${subject} PRIVATE sanitized_kernels)
+  add_tests_of(emulated_${subject} test_${subject}.cpp emulated)
+
+  if(TARGET cuda_kernels)
+    configure_file(test_${subject}.cpp test_${subject}.cu COPYONLY)
+    add_executable(gpu_${subject} ${CMAKE_CURRENT_BINARY_DIR}/test_${subject}.cu)
+    target_include_directories(gpu_${subject} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+    target_link_libraries(gpu_${subject} PRIVATE cuda_kernels)
+    add_test(NAME gpu.${subject} COMMAND gpu_${subject})
+    set_tests_properties(gpu.${subject} PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
+endforeach()
+
+add_emulated_kernels(emulated_kernels)
+add_library(attention_cases OBJECT test_attention.cpp)
+target_link_libraries(attention_cases PRIVATE emulated_kernels)
+
+# A copy of the kernels with one line broken. Its test passes only if the bug is caught.
+function(add_planted_bug name file right wrong)
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/planted/${name})
+  file(GLOB sources RELATIVE ${kernels} CONFIGURE_DEPENDS ${kernels}/*.*)
+  foreach(source IN LISTS sources)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernels}/${source})
+    file(READ ${kernels}/${source} text)
+    if(source STREQUAL file)
+      string(FIND "${text}" "${right}" found)
+      if(found EQUAL -1)
+        message(FATAL_ERROR "Cannot plant ${name}: ${file} no longer holds '${right}'")
+      endif()
+      string(REPLACE "${right}" "${wrong}" text "${text}")
+    endif()
+    file(GENERATE OUTPUT ${folder}/${source} CONTENT "${text}")
+  endforeach()
+  configure_file(${kernels}/launch.cu ${folder}/launch.cpp COPYONLY)
+  add_executable(planted_${name} ${folder}/launch.cpp)
+  target_include_directories(planted_${name} BEFORE PRIVATE ${folder})
+  target_link_libraries(planted_${name} PRIVATE attention_cases emulated_kernels)
+  add_test(NAME planted.${name} COMMAND planted_${name} one_split_and_several)
+  set_tests_properties(planted.${name} PROPERTIES PASS_REGULAR_EXPRESSION "mismatch in|in flight")
+endfunction()
+
+add_planted_bug(no_query_barrier decode.cuh "__syncthreads();  // the query" "//")
+add_planted_bug(no_merge_barrier decode.cuh "__syncthreads();  // every warp's" "//")
+add_planted_bug(no_warp_barrier key_stream.cuh "__syncwarp();  // every lane's" "//")
+add_planted_bug(early_wait key_stream.cuh "wait_for_copies<kStages - 1>" "wait_for_copies<kStages>")
+
+# The emulated kernel as a torch op, which the Python tests build and generate text with.
+if(LAPA2_EXTENSION)
+  add_library(emulated_op MODULE emulated_op.cpp)
+  target_link_libraries(emulated_op PRIVATE emulated_kernels stable_torch)
+endif()

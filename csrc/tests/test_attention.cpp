@@ -1,0 +1,232 @@
+// The attention kernels against float64, over the cases that broke other decode kernels.
+#include <climits>
+
+#include "launch.h"
+#include "problem.h"
+
+using namespace testing;
+
+namespace {
+
+// The output and the workspace start as NaN, so nothing may count on what they held.
+template <class T>
+void run(Problem<T>& problem) {
+  Params& p = problem.p;
+  if (p.splits == 0) p.splits = choose_splits(p);
+  Buffer<float> workspace(workspace_floats(p));
+  p.workspace = workspace.data();
+  workspace.fill_with_nan();
+  problem.out.fill_with_nan();
+  problem.share.fill_with_nan();
+  launch_attention(p, nullptr);
+  finish();
+}
+
+template <class Body>
+void for_each_dtype(Body&& body) {
+  for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) visit_dtype(dtype, body);
+}
+
+// `adjust` may rewrite the random inputs first.
+template <class Adjust>
+void check(const Case& c, Adjust&& adjust) {
+  for_each_dtype([&](auto element) {
+    Problem<decltype(element)> problem(c);
+    adjust(problem, element);
+    problem.poison_dead_slots();
+    for_each_schedule([&] {
+      run(problem);
+      problem.expect_oracle();
+    });
+  });
+}
+
+void check(const Case& c) {
+  check(c, [](auto&, auto) {});
+}
+
+void check_whole_and_split(Case c) {
+  for (int splits : {1, 3}) {
+    c.splits = splits;
+    check(c);
+  }
+}
+
+}  // namespace
+
+TEST(one_split_and_several) { check_whole_and_split({}); }
+
+TEST(planned_splits) {
+  Case c;
+  c.rows = 1, c.keys = 1100;
+  c.spans = {{0, 5}, {250, 600}};
+  Problem<BFloat16> problem(c);
+  CHECK(choose_splits(problem.p) > 1);
+  check(c);
+}
+
+TEST(more_splits_than_lanes) {
+  Case c;
+  c.rows = 1, c.keys = 640, c.splits = 40;
+  check(c);
+}
+
+TEST(head_sizes) {
+  for (int size : {3, 8, 40, 64, 72, 80, 96, 112, 128, 200, 256}) {
+    Case c;
+    c.rows = 1, c.keys = 70, c.size = size;
+    check_whole_and_split(c);
+  }
+}
+
+TEST(group_sizes) {
+  for (int group : {1, 2, 3, 4, 5, 6, 7, 8, 16, 17, 71}) {
+    Case c;
+    c.rows = 1, c.kv_heads = 2, c.keys = 40, c.group = group, c.splits = 1 + group % 2;
+    check(c);
+  }
+}
+
+TEST(lengths_around_tile_edges) {
+  Case c;
+  c.kv_len = {1, 15, 16, 17, 63, 64, 65, 129};
+  c.rows = 8;
+  check(c);
+}
+
+TEST(length_one_with_eight_splits) {
+  Case c;
+  c.kv_len = {1, 1}, c.splits = 8;
+  check(c);
+}
+
+TEST(padding_over_whole_splits) {
+  Case c;
+  c.keys = 260, c.splits = 4;
+  c.spans = {{200, 210}};
+  c.key_mask = [](int row, int key) { return key >= 170 + row; };
+  check(c);
+}
+
+TEST(holes_in_the_mask_and_an_unused_tail) {
+  Case c;
+  c.kv_len = {97, 140};
+  c.key_mask = [](int row, int key) { return (key * 7 + row) % 5 > 1; };
+  check_whole_and_split(c);
+}
+
+TEST(empty_rows_are_zero) {
+  Case c;
+  c.rows = 3, c.kv_len = {0, 150, 150};
+  c.key_mask = [](int row, int) { return row != 2; };
+  check_whole_and_split(c);
+  c.sinks = true;
+  check_whole_and_split(c);
+}
+
+TEST(logits_near_minus_1e5) {
+  Case c;
+  c.scale = 1, c.splits = 2;
+  // Whole numbers, so that float32 holds each logit exactly: -102400 plus a small integer.
+  check(c, [](auto& problem, auto element) {
+    using T = decltype(element);
+    const Params& p = problem.p;
+    for (const auto& [view, count, first] :
+         {std::tuple{p.q, p.vectors(), 320.f}, std::tuple{p.k, int64_t{p.rows} * p.keys, -320.f}}) {
+      T* data = problem.at(view, 0, 0, 0);
+      for (int64_t i = 0; i < count * p.size; ++i) {
+        const float small = i % p.size < 3 ? std::round(widen(data[i])) : 0;
+        data[i] = narrow<T>(i % p.size == 0 ? first : small);
+      }
+    }
+    for (size_t i = 0; i < problem.bias.size(); ++i) problem.bias[i] = std::round(problem.bias[i]);
+  });
+}
+
+TEST(no_span_and_four_odd_ones) {
+  Case c;
+  c.spans = {};
+  check(c);
+  c.spans = {{-5, 3}, {9, 9}, {30, 20}, {140, INT_MAX - 1}};
+  check_whole_and_split(c);
+}
+
+TEST(extreme_biases) {
+  for (float bias : {-INFINITY, -200.f, 60.f}) {
+    check({}, [&](auto& problem, auto) { problem.bias[0] = bias; });
+  }
+}
+
+TEST(lengths_out_of_range_are_clamped) {
+  Case c;
+  c.kv_len = {-3, 1000};
+  check(c);
+}
+
+TEST(softcap_and_sinks) {
+  Case c;
+  c.kv_heads = 2, c.softcap = 3, c.sinks = true;
+  check_whole_and_split(c);
+}
+
+TEST(several_queries_are_causal) {
+  Case c;
+  c.rows = 3, c.group = 3, c.queries = 7, c.keys = 70, c.kv_len = {70, 35, 4}, c.sinks = true;
+  check_whole_and_split(c);
+}
+
+TEST(views) {
+  for (Layout layout : {Layout::kTransposed, Layout::kSliced, Layout::kMisaligned}) {
+    Case c;
+    c.kv_heads = 2, c.queries = 2, c.kv_len = {150, 41}, c.layout = layout;
+    check(c);
+  }
+}
+
+TEST(row_stride_of_2_to_the_30) {
+  Case c;
+  c.rows = 3, c.keys = 40, c.layout = Layout::kFarRows;
+  check(c);
+}
+
+// What replaying a CUDA graph does: the same launch, after the length and bias changed in memory.
+TEST(one_launch_follows_the_length_and_bias) {
+  Case c;
+  c.rows = 1, c.keys = 2048, c.kv_len = {100};
+  Problem<BFloat16> problem(c);
+  run(problem);
+  problem.expect_oracle();
+  problem.kv_len[0] = 2000;
+  problem.bias[0] += 3;
+  run(problem);
+  problem.expect_oracle();
+}
+
+TEST(a_row_has_the_same_bits_alone_and_in_a_batch) {
+  Case c;
+  c.rows = 64, c.keys = 40, c.splits = 2;
+  for_each_dtype([&](auto element) {
+    using T = decltype(element);
+    Problem<T> problem(c);
+    run(problem);
+    const std::vector<T> batched(problem.out.data(), problem.out.data() + c.group * c.size);
+    problem.p.rows = 1;
+    run(problem);
+    problem.expect_oracle();
+    CHECK(std::memcmp(batched.data(), problem.out.data(), batched.size() * sizeof(T)) == 0);
+  });
+}
+
+TEST(nan_in_a_visible_key_reaches_the_output) {
+  Problem<float> problem({});
+  problem.at(problem.p.k, 0, 0, 77)[0] = NAN;
+  run(problem);
+  CHECK(std::isnan(problem.out[0]));
+}
+
+TEST(the_comparison_rejects_nan) {
+  CHECK(is_close(1, 1.05, 0.1));
+  CHECK(!is_close(NAN, 1, 1e9) && !is_close(1, NAN, 1e9) && !is_close(NAN, NAN, 1e9));
+}
+
+int main(int argc, char** argv) { return run_on_target(argc, argv); }
