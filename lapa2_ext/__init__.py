@@ -1,0 +1,33 @@
+"""Length-aware prefix attention (LaPA²) for Hugging Face models.
+
+Each name loads at its first use, so importing the package loads neither torch nor transformers.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lapa2_ext.decoding.generate import Result, generate
+    from lapa2_ext.hf.steer import steer
+    from lapa2_ext.ops.attention import biased_attention
+
+__all__ = ["Result", "biased_attention", "generate", "steer"]
+__version__ = "0.1.0"
+
+_MODULES = {
+    "Result": "decoding.generate",
+    "biased_attention": "ops.attention",
+    "generate": "decoding.generate",
+    "steer": "hf.steer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Biased attention: the op, its PyTorch version and its compiled kernels."""

@@ -1,0 +1,91 @@
+"""The compiled extension: loading it, what it takes, and calling it."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from lapa2_ext.ops.inputs import Inputs, scale_for
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@functools.cache
+def extension() -> ModuleType | str:
+    """lapa2_ext._C, or the reason why there is none."""
+    try:
+        return importlib.import_module("lapa2_ext._C")
+    except ImportError as error:
+        return f"the compiled extension did not load ({error})"
+
+
+@functools.cache
+def device_obstacle(device: torch.device) -> str | None:
+    """Why no kernel runs on this device, or None if one does."""
+    module = extension()
+    if isinstance(module, str):
+        return module
+    if device.type != "cuda":
+        return f"there is no kernel for {device.type} tensors"
+    if module.cuda is None:
+        return "lapa2_ext was built without nvcc"
+    if torch.version.hip:
+        return "there is no kernel for ROCm"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
+    return None
+
+
+def obstacle(x: Inputs) -> str | None:
+    """Why the kernel cannot take these inputs, or None if it can."""
+    return device_obstacle(x.q.device) or shape_obstacle(x)
+
+
+def shape_obstacle(x: Inputs) -> str | None:
+    module = extension()
+    if isinstance(module, str):
+        return module
+    size = x.q.shape[3]
+    if x.q.dtype not in DTYPES:
+        return f"the kernel does not take {x.q.dtype}"
+    if size > module.max_head_size:
+        return f"head size {size} is above the kernel's {module.max_head_size}"
+    if x.v.shape[3] != size:
+        return "the kernel needs keys and values of one head size"
+    if x.spans.shape[1] > module.max_spans:
+        return f"{x.spans.shape[1]} spans are more than the kernel's {module.max_spans}"
+    if size > 1 and x.k.numel() and not x.k.stride(3) == x.v.stride(3) == 1:
+        return "the kernel needs k and v with a last stride of 1"
+    return None
+
+
+def attend(
+    x: Inputs, op: Callable[..., tuple[Tensor, Tensor]] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Run the kernel, or an `op` with its schema. Only the small arguments are ever converted."""
+    return (op or torch.ops.lapa2_kernels.attend.default)(
+        _dense_rows(x.q),
+        x.k,
+        x.v,
+        _int32(x.spans),
+        _dense_rows(x.bias),
+        None if x.key_mask is None else _dense_rows(x.key_mask),
+        None if x.kv_len is None else _int32(x.kv_len),
+        None if x.sinks is None else x.sinks.float().contiguous(),
+        scale_for(x.q, x.scale),
+        x.softcap or 0.0,
+        x.return_share,
+    )
+
+
+def _dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _int32(positions: Tensor) -> Tensor:
+    if positions.dtype != torch.int32:
+        positions = positions.clamp(0, 2**31 - 1).int()
+    return positions.contiguous()

@@ -1,0 +1,88 @@
+"""Biased attention in plain PyTorch: the specification, the fallback and the gradient."""
+
+import contextlib
+import math
+
+import torch
+from torch import Tensor
+
+from lapa2_ext.ops.inputs import Inputs, scale_for
+
+
+def attend(x: Inputs) -> tuple[Tensor, Tensor]:
+    """The output and the shares. Without `return_share`, the shares have no columns."""
+    rows, _, queries, _ = x.q.shape
+    keys = x.k.shape[2]
+    position = torch.arange(keys, device=x.q.device)
+    length = keys if x.kv_len is None else x.kv_len.clamp(0, keys).view(rows, 1, 1, 1)
+    visible = position <= length + torch.arange(-queries, 0, device=x.q.device)[:, None]
+    if x.key_mask is not None:
+        visible = visible & x.key_mask[:, None, None]
+
+    k, v = x.k, x.v
+    if queries and (x.key_mask is not None or x.kv_len is not None):
+        # A dead slot's weight is 0, but 0 times its NaN is not. Keys matter for q's gradient only.
+        live = visible[:, :, -1, :, None]
+        v = v.where(live, 0)
+        k = k.where(live, 0) if torch.is_grad_enabled() else k
+
+    inside = span_members(x.spans, keys)
+    weights = attention_weights(
+        x.q, k, span_offsets(inside, x.bias), visible, x.scale, x.softcap, x.sinks
+    )
+    wanted = inside if x.return_share else inside[:, :0]
+    share = _grouped_product(weights, wanted.mT[:, None])
+    return weigh_values(weights, v), share.float()
+
+
+def span_members(spans: Tensor, keys: int) -> Tensor:
+    """Whether each key lies in each span: [rows, n, keys]."""
+    position = torch.arange(keys, device=spans.device)
+    return (spans[..., :1] <= position) & (position < spans[..., 1:])
+
+
+def span_offsets(inside: Tensor, bias: Tensor) -> Tensor:
+    """What the spans add to each logit: [rows, 1, queries or 1, keys]."""
+    per_query = bias if bias.dim() == 3 else bias[:, None]
+    return per_query[..., None].where(inside[:, None], 0).sum(2)[:, None]
+
+
+def attention_weights(
+    q: Tensor,
+    k: Tensor,
+    offsets: Tensor | None,
+    visible: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """[rows, heads, queries, keys], in float32 or wider. A query that sees no key gets zeros."""
+    logits = _grouped_product(q, k.mT) * scale_for(q, scale)
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if offsets is not None:
+        logits = logits + offsets
+    if visible is not None:
+        logits = logits.where(visible, -math.inf)
+    if sinks is not None:
+        sink = sinks.to(logits.dtype)[:, None, None].expand(*logits.shape[:3], 1)
+        logits = torch.cat([logits, sink], dim=-1)
+    blind = logits.isneginf().all(dim=-1, keepdim=True)
+    weights = logits.masked_fill(blind, 0).softmax(dim=-1).masked_fill(blind, 0)
+    return weights[..., : k.shape[2]]
+
+
+def weigh_values(weights: Tensor, v: Tensor) -> Tensor:
+    return _grouped_product(weights, v).to(v.dtype)
+
+
+def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in float32 or wider. Each head of b serves a group of a's, and is not repeated."""
+    rows, heads, queries, inner = a.shape
+    dtype = torch.promote_types(a.dtype, torch.float32)
+    folded = a.reshape(rows, b.shape[1], heads // b.shape[1] * queries, inner)
+    device = a.device.type
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if autocasts else contextlib.nullcontext():
+        product = folded.to(dtype) @ b.to(dtype)
+    return product.reshape(rows, heads, queries, b.shape[3])

@@ -1,0 +1,50 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lapa2_ext.ops import kernels
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        if reason := kernels.device_obstacle(torch.device("cuda", 0)):
+            pytest.skip(reason)
+
+
+def pretrained(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model, AutoTokenizer.from_pretrained(name, padding_side="left")
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return pretrained("distilbert/distilgpt2")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return pretrained("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def emulated_op():
+    """The CUDA kernel's own source and binding, compiled for the CPU emulator."""
+    build = ROOT / "build" / f"emulated-torch-{torch.__version__}"
+    options = ["-DLAPA2_EXTENSION=ON", "-DLAPA2_CUDA=OFF", f"-DPython_EXECUTABLE={sys.executable}"]
+    subprocess.run(["cmake", "--fresh", "-S", ROOT, "-B", build, *options], check=True)
+    subprocess.run(["cmake", "--build", build, "--target", "emulated_op", "-j", "2"], check=True)
+    torch.ops.load_library(build / "csrc" / "tests" / "libemulated_op.so")
+    return torch.ops.lapa2_emulated.attend.default

@@ -1,0 +1,1 @@
+"""Oracles and inputs that the tests share. Nothing here imports the code under test."""
