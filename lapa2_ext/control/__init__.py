@@ -1,0 +1,1 @@
+"""What is boosted, and by how much. Plain tensors and dataclasses that know no model."""

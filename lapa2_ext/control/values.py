@@ -1,0 +1,86 @@
+"""Settings that users give once for all rows, or once for each."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+DEFAULT_ALPHA = 0.5
+
+
+@dataclass(frozen=True)
+class PerRow(Generic[T]):
+    name: str
+    values: tuple[T, ...]
+    shared: bool  # one value for every row
+
+    def for_rows(self, rows: int) -> tuple[T, ...]:
+        if self.shared:
+            return self.values * rows
+        if len(self.values) != rows:
+            raise ValueError(f"{self.name} has {len(self.values)} values for {rows} rows")
+        return self.values
+
+
+def alpha(value: Any) -> float:
+    if value is None:
+        return DEFAULT_ALPHA
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"alpha must be a finite number, not {value!r}")
+    return float(value)
+
+
+def text(name: str, value: Any) -> str | None:
+    if value is None or (isinstance(value, str) and value.strip()):
+        return value
+    raise ValueError(f"{name} must be a text that is not empty, not {value!r}")
+
+
+def alphas(value: Any) -> PerRow[float]:
+    return _per_row("alpha", value, alpha)
+
+
+def flags(name: str, value: Any) -> PerRow[bool]:
+    def parse(flag: Any) -> bool:
+        if not isinstance(flag, bool):
+            raise ValueError(f"{name} must be True or False, not {flag!r}")
+        return flag
+
+    return _per_row(name, value, parse)
+
+
+def texts(name: str, value: Any) -> PerRow[str | None]:
+    return _per_row(name, value, lambda item: text(name, item))
+
+
+def spans(value: Any) -> PerRow[range | None]:
+    def parse(span: Any) -> range | None:
+        match _plain(span):
+            case None:
+                return None
+            case [Integral() as start, Integral() as stop] if 0 <= int(start) < int(stop):
+                return range(int(start), int(stop))
+        raise ValueError(f"span must be (start, stop) with 0 <= start < stop, not {span!r}")
+
+    value = _plain(value)
+    if _is_list(value) and any(isinstance(item, Real) for item in value):
+        return PerRow("span", (parse(value),), shared=True)
+    return _per_row("span", value, parse)
+
+
+def _per_row(name: str, value: Any, parse: Callable[[Any], T]) -> PerRow[T]:
+    value = _plain(value)
+    items = value if _is_list(value) else [value]
+    return PerRow(name, tuple(parse(_plain(item)) for item in items), shared=not _is_list(value))
+
+
+def _plain(value: Any) -> Any:
+    """Tensors and arrays as Python numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)

@@ -1,0 +1,93 @@
+"""What steering must know about a model: its wrappers, its limits and its layers' windows."""
+
+import operator
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+
+def without_compile(model: Any) -> Any:
+    """torch.compile's wrapper hands `generate` to the model inside it."""
+    return getattr(model, "_orig_mod", model)
+
+
+def base_of(model: Any) -> PreTrainedModel:
+    """The transformers model, from inside any PEFT wrapper."""
+    for module in model.modules() if hasattr(model, "modules") else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(f"model must be a transformers or PEFT model, not {type(model).__name__}")
+
+
+def text_config(model: Any) -> Any:
+    return base_of(model).config.get_text_config(decoder=True)
+
+
+def virtual_tokens(model: Any) -> int:
+    """How many slots a PEFT prefix or prompt adapter puts before each row."""
+    adapter = getattr(model, "active_peft_config", None)
+    return int(adapter.num_virtual_tokens) if adapter and adapter.is_prompt_learning else 0
+
+
+def require_decoder(model: Any) -> None:
+    base = base_of(model)
+    name = type(base).__name__
+    if base.config.is_encoder_decoder:
+        raise ValueError(f"{name} is an encoder-decoder model; LaPA² needs a decoder-only one")
+    if not base.can_generate():
+        raise ValueError(f"{name} cannot generate; load it with AutoModelForCausalLM")
+
+
+def require_steerable(model: Any) -> None:
+    require_decoder(model)
+    base = base_of(model)
+    sources = {sys.modules.get(type(module).__module__) for module in base.modules()}
+    if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources):
+        raise ValueError(
+            f"{type(base).__name__} cannot be steered: "
+            "its layers do not use the attention interface of transformers"
+        )
+
+
+def chosen_layers(model: Any, layers: Iterable[int] | None) -> tuple[int, ...] | None:
+    """Checked layer numbers, from 0. None stands for all."""
+    if layers is None:
+        return None
+    count = text_config(model).num_hidden_layers
+    try:
+        chosen = [operator.index(layer) for layer in layers]
+    except TypeError:
+        raise ValueError(f"layers must be a list of layer numbers, not {layers!r}") from None
+    if not chosen or not all(-count <= layer < count for layer in chosen):
+        raise ValueError(f"layers must name some of the model's {count} layers, not {chosen}")
+    return tuple(sorted({layer % count for layer in chosen}))
+
+
+def layer_windows(model: Any) -> list[int | None]:
+    """The most keys that a query sees in each attention layer, or None where it sees all."""
+    config = text_config(model)
+    window = getattr(config, "sliding_window", None) or getattr(
+        config, "attention_chunk_size", None
+    )
+    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
+    return [window if "sliding" in kind or "chunked" in kind else None for kind in kinds]
+
+
+def context_length(model: Any) -> int | None:
+    return getattr(text_config(model), "max_position_embeddings", None)
+
+
+def generation_setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    """The value that `model.generate(**options)` will use, or None for transformers' default."""
+    if name in options:
+        return options[name]
+    value = getattr(options.get("generation_config"), name, None)
+    return getattr(model.generation_config, name, None) if value is None else value
+
+
+def token_list(ids: Any) -> list[int]:
+    """A setting such as `eos_token_id`, which may be none, one or several."""
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
