@@ -5,10 +5,12 @@ decoded instead, and the characters found are mapped back to tokens.
 """
 
 import bisect
+import re
 from collections.abc import Sequence
 from typing import Any
 
 _PARTIAL = "\ufffd"  # what the first bytes of a character decode to
+_INSIDE_A_WORD = "(?<=[A-Za-z0-9])[A-Za-z0-9]"  # other scripts may put nothing between words
 
 
 class DecodedRow:
@@ -19,25 +21,19 @@ class DecodedRow:
     def find(self, wanted: str, start: int = 0) -> range | None:
         """The tokens of `wanted`, searched for from character `start` on.
 
-        The first match on token boundaries wins, so that "cat" is not found in "concatenate".
-        Failing that, the first match does, with the tokens that it cuts.
+        The first match of whole words wins, so that "cat" is not found in "concatenate". Failing
+        that, the first match does. A token that the text shares with its neighbour is included.
         """
         ids = self._tokenizer.encode(wanted, add_special_tokens=False)
         spellings = [wanted]
         unknown = self._tokenizer.unk_token_id
         if unknown not in ids or unknown == self._tokenizer.eos_token_id:
             spellings.append(self._decode(ids))  # as the tokenizer normalises it
-        for spelling in spellings:
-            core, first_match = spelling.strip(), None
-            at = self.text.find(core, start) if core else -1
-            while at >= 0:
-                tokens = self.tokens_of(at, at + len(core))
-                if self._decode(self._ids[tokens.start : tokens.stop]).strip() == core:
-                    return self._with_spaces(tokens, at, spelling)
-                first_match = first_match or self._with_spaces(tokens, at, spelling)
-                at = self.text.find(core, at + 1)
-            if first_match:
-                return first_match
+        for spelling in filter(str.strip, spellings):
+            core = re.escape(spelling.strip())
+            for pattern in (f"(?!{_INSIDE_A_WORD}){core}(?!{_INSIDE_A_WORD})", core):
+                if match := re.compile(pattern).search(self.text, start):
+                    return self._with_spaces(self.tokens_of(*match.span()), match.start(), spelling)
         return None
 
     def end_of(self, marker: str, first_token: int = 0) -> int:

@@ -1,0 +1,3 @@
+from lapa2_ext.cli.main import main
+
+main()

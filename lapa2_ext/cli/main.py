@@ -1,0 +1,36 @@
+"""The entry point: its subcommands, and errors and warnings as single lines."""
+
+import sys
+import warnings
+
+import typer
+
+from lapa2_ext.cli.doctor import doctor
+from lapa2_ext.cli.generate import generate
+
+app = typer.Typer(
+    help="Keep a prefix or system prompt in control of a long generation (LaPA²).",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(generate)
+app.command()(doctor)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+        try:
+            app(prog_name="lapa2")
+        except OSError as error:
+            _report("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+            sys.exit(1)
+        except (ValueError, RuntimeError) as error:
+            _report("error", error)
+            sys.exit(1)
+
+
+def _report(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)

@@ -1,0 +1,33 @@
+"""Our defaults for the options of transformers' `generate()`."""
+
+from typing import Any
+
+from lapa2_ext.hf import models
+
+DEFAULT_NEW_TOKENS = 256
+DEFAULT_TOP_K = 200
+
+
+def with_defaults(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `model.generate`. A `generation_config` among `given` is folded in."""
+    options = dict(given)
+    if (config := options.pop("generation_config", None)) is not None:
+        for name, value in vars(config).items():
+            if value is not None and not name.startswith(("_", "transformers_version")):
+                options.setdefault(name, value)
+
+    if options.get("max_new_tokens") is None and options.get("max_length") is None:
+        options["max_new_tokens"] = DEFAULT_NEW_TOKENS
+    if not model.generation_config.do_sample:
+        beams = models.generation_setting(model, options, "num_beams") or 1
+        if options.setdefault("do_sample", beams == 1):
+            options.setdefault("top_k", DEFAULT_TOP_K)
+    if end_tokens := models.token_list(models.generation_setting(model, options, "eos_token_id")):
+        options["pad_token_id"] = end_tokens[0]  # so a row's text stops at its first end token
+
+    most, least = options.get("max_new_tokens"), options.get("min_new_tokens")
+    if most is not None and most < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, not {most}")
+    if most is not None and least is not None and least > most:
+        raise ValueError(f"min_new_tokens ({least}) is above max_new_tokens ({most})")
+    return options

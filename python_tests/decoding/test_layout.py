@@ -1,0 +1,48 @@
+import pytest
+
+from lapa2_ext.decoding.layout import Request, lay_out
+
+
+def described(tokenizer, prompt, prefix=None, system=None):
+    row = lay_out(tokenizer, Request(prompt, prefix, system, alpha=0.5, anchor=bool(prompt)))
+    spans = [tokenizer.decode([row.ids[i] for i in boost.positions]) for boost in row.boosts]
+    return tokenizer.decode(row.ids), *spans
+
+
+@pytest.mark.parametrize(
+    ("prefix", "prompt", "spans"),
+    [
+        ("Very positive:", "The movie", ("Very positive:", " The movie")),
+        ("Very positive: ", "The movie", ("Very positive:", " The movie")),
+        ("Very positive:", " The movie", ("Very positive:", " The movie")),
+        ("Review:\n", "The movie", ("Review:\n", "The movie")),
+        ("end", "end end", ("end", " end end")),
+        ("happ", "happ", ("happ", " happ")),
+        ("Joy 😀", "漢字", ("Joy 😀", " 漢字")),
+        ("Very positive:", "", ("Very positive:",)),
+        (None, "The movie", ("The movie",)),
+    ],
+)
+def test_start_token_prefix_one_space_prompt(gpt2, prefix, prompt, spans):
+    assert described(gpt2[1], prompt, prefix) == ("<|endoftext|>" + "".join(spans), *spans)
+
+
+@pytest.mark.parametrize(("system", "prompt"), [("Be sad.", "Be sad."), ("system", "user")])
+def test_a_chat_boosts_the_messages_and_not_the_markers(smollm, system, prompt):
+    tokenizer = smollm[1]
+    text, *spans = described(tokenizer, prompt, system=system)
+    assert text == (
+        f"<|im_start|>system\n{system}<|im_end|>\n"
+        f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert spans == [system, prompt]
+    first, second = lay_out(tokenizer, Request(prompt, None, system, 0.5, True)).boosts
+    assert (first.positions.start, second.positions.start) == (3, first.positions.stop + 5)
+
+
+def test_an_adapters_tokens_come_first(gpt2):
+    plain, prefixed = (
+        lay_out(gpt2[1], Request("The movie", prefix, None, 0.5, False), virtual=5)
+        for prefix in (None, "Very positive:")
+    )
+    assert [row.boosts[0].positions for row in (plain, prefixed)] == [range(5), range(6, 9)]
