@@ -91,11 +91,10 @@ def test_assisted_decoding(model, draft):
     prompt = [1, 11, 12, 13, 11, 12, 13, 11]
     options = {"prompt_lookup_num_tokens": 3}
     if draft != "prompt lookup":
-        assistant = (
-            tiny("llama", seed=1) if draft == "another model" else tiny(model.config.model_type)
-        )
-        if assistant.config.model_type == "gemma2":
-            assistant.set_attn_implementation("eager")
+        family = "llama" if draft == "another model" else model.config.model_type
+        # transformers 5.17 cannot run a draft model whose window slides.
+        assistant = tiny(family, seed=int(draft == "another model"), sliding_window=128)
+        assistant.set_attn_implementation("eager")
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
         options = {"assistant_model": assistant}
     with steer(model, span=(1, 4), alpha=0.8):
