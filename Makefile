@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CPP := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-EXTENSION := $(filter csrc/kernels/% csrc/bindings/%,$(CPP)) csrc/bindings/CMakeLists.txt
+EXTENSION := $(filter csrc/kernels/% csrc/bindings/%,$(CPP)) $(shell find csrc/kernels csrc/bindings -name CMakeLists.txt)
 
 .PHONY: demo test lint ctest pytest format
 

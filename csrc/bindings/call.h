@@ -60,14 +60,18 @@ class Call {
 
   int device_index() const { return q_.get_device_index(); }
 
-  // torch's allocator hands the freed workspace only to later work on the same stream.
+  // Sets the splits and returns their workspace, which must outlive the launch. On a GPU, torch's
+  // allocator hands freed memory only to later work on the same stream.
+  [[nodiscard]] std::optional<Tensor> split_into(int splits) {
+    p.splits = splits;
+    if (splits == 1) return std::nullopt;
+    const Tensor workspace = allocate({workspace_floats(p)}, ScalarType::Float);
+    p.workspace = static_cast<float*>(workspace.mutable_data_ptr());
+    return workspace;
+  }
+
   void launch_cuda(void* stream) {
-    p.splits = choose_splits(p);
-    std::optional<Tensor> workspace;
-    if (p.splits > 1) {
-      workspace = allocate({workspace_floats(p)}, ScalarType::Float);
-      p.workspace = static_cast<float*>(workspace->mutable_data_ptr());
-    }
+    const auto workspace = split_into(choose_splits(p));
     launch_attention(p, stream);
   }
 

@@ -1,12 +1,13 @@
 // lapa2_ext._C. Importing it registers the op; its attributes describe the build.
 #include <pybind11/pybind11.h>
 
-#include "params.h"
+#include "cpu/launch.h"
 
 PYBIND11_MODULE(_C, module) {
   module.attr("max_spans") = lapa2::kMaxSpans;
   module.attr("max_head_size") = lapa2::kMaxHeadSize;
   module.attr("compiler") = LAPA2_COMPILER;
+  module.attr("cpu") = lapa2::cpu::best_isa() == lapa2::cpu::Isa::kAvx2 ? "AVX2" : "portable";
 #ifdef LAPA2_CUDA_ARCHITECTURES
   module.attr("cuda") = "nvcc " LAPA2_CUDA_VERSION " for " LAPA2_CUDA_ARCHITECTURES;
 #else

@@ -13,23 +13,8 @@
 
 namespace lapa2 {
 
-struct BlockWork {
-  int row, kv_head, split;
-  int first_vector, vectors;  // among the KV head's
-
-  // Vector tiles vary fastest, so that blocks which read the same keys meet in the L2 cache.
-  __device__ explicit BlockWork(const Params& p) {
-    const int block = static_cast<int>(blockIdx.x), tiles = vector_tiles(p);
-    row = block / tiles / p.kv_heads;
-    kv_head = block / tiles % p.kv_heads;
-    split = static_cast<int>(blockIdx.y);
-    first_vector = block % tiles * kTileVectors;
-    vectors = min(kTileVectors, p.vectors_per_kv_head() - first_vector);
-  }
-};
-
 template <class Tiles, class T>
-__device__ inline void load_queries(T* tile, const Params& p, const BlockWork& work) {
+__device__ inline void load_queries(T* tile, const Params& p, const Work& work) {
   for (int i = warp_id(); i < kTileVectors; i += Tiles::kWarps) {
     const int vector = work.first_vector + i;
     const int head = work.kv_head * p.group() + vector / p.queries;
@@ -45,7 +30,7 @@ __device__ inline void load_queries(T* tile, const Params& p, const BlockWork& w
 
 // Merges the warps' records into the result, or into the workspace if other splits are to come.
 template <class Tiles>
-__device__ inline void store_block(const float* records, const Params& p, const BlockWork& work) {
+__device__ inline void store_block(const float* records, const Params& p, const Work& work) {
   for (int i = warp_id(); i < work.vectors; i += Tiles::kWarps) {
     const MergedRecords merged(records + i * Tiles::kRecord, Tiles::kWarps,
                                Tiles::kWarpBytes / sizeof(float));
@@ -68,7 +53,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
   unsigned char* const all_stages = shared_memory() + Tiles::kTileBytes;
   unsigned char* const own_stages = all_stages + warp_id() * Tiles::kWarpBytes;
 
-  const BlockWork work(p);
+  const Work work(p, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y));
   const int length = p.length(work.row);
   KeyStream<Tiles> stream(p, work.row, work.kv_head, split_range(length, p.splits, work.split),
                           reinterpret_cast<T*>(own_stages));

@@ -41,6 +41,22 @@ inline int plan_splits(const Params& p, int resident_blocks) {
   return splits < 1 ? 1 : static_cast<int>(splits);
 }
 
+// What one block owns.
+struct Work {
+  int row, kv_head, split;
+  int first_vector, vectors;  // among the KV head's
+
+  // Vector tiles vary fastest, so that blocks which read the same keys meet in the L2 cache.
+  LAPA2_HOST_DEVICE Work(const Params& p, int block, int split) : split(split) {
+    const int tiles = vector_tiles(p);
+    row = block / tiles / p.kv_heads;
+    kv_head = block / tiles % p.kv_heads;
+    first_vector = block % tiles * kTileVectors;
+    const int left = p.vectors_per_kv_head() - first_vector;
+    vectors = left < kTileVectors ? left : kTileVectors;
+  }
+};
+
 struct KeyRange {
   int begin, end;
 };

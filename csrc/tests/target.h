@@ -1,4 +1,4 @@
-// What a test runs on. nvcc builds it for a GPU; the host compiler builds it for the emulator.
+// What a test runs on. nvcc builds it for a GPU; the host compiler builds it for the CPU.
 #pragma once
 
 #include <sys/mman.h>
@@ -9,7 +9,10 @@
 
 #include "emulator/sanitizer.h"
 #include "harness.h"
-#include "platform.cuh"
+
+#ifdef __CUDACC__
+#include "runtime.cuh"
+#endif
 
 namespace testing {
 
@@ -22,11 +25,6 @@ inline std::shared_ptr<void> allocate_bytes(size_t bytes) {
 }
 
 inline void finish() { lapa2::check_cuda(cudaDeviceSynchronize(), "finish the kernel"); }
-
-template <class Body>
-void for_each_schedule(Body&& body) {
-  body();
-}
 
 inline int run_on_target(int argc, char** argv) {
   int devices = 0;
@@ -47,15 +45,6 @@ inline std::shared_ptr<void> allocate_bytes(size_t bytes) {
 }
 
 inline void finish() {}
-
-template <class Body>
-void for_each_schedule(Body&& body) {
-  using emulator::Order;
-  for (const Order order : {Order::kForward, Order::kReverse, Order::kShuffled}) {
-    emulator::set_order(order);
-    body();
-  }
-}
 
 inline int run_on_target(int argc, char** argv) { return run(argc, argv); }
 

@@ -1,7 +1,7 @@
 // The attention kernels against float64, over the cases that broke other decode kernels.
 #include <climits>
 
-#include "launch.h"
+#include "kernel.h"
 #include "problem.h"
 
 using namespace testing;
@@ -12,14 +12,13 @@ namespace {
 template <class T>
 void run(Problem<T>& problem) {
   Params& p = problem.p;
-  if (p.splits == 0) p.splits = choose_splits(p);
+  if (p.splits == 0) p.splits = planned_splits(p);
   Buffer<float> workspace(workspace_floats(p));
   p.workspace = workspace.data();
   workspace.fill_with_nan();
   problem.out.fill_with_nan();
   problem.share.fill_with_nan();
-  launch_attention(p, nullptr);
-  finish();
+  run_kernel(p);
 }
 
 template <class Body>
@@ -34,7 +33,7 @@ void check(const Case& c, Adjust&& adjust) {
     Problem<decltype(element)> problem(c);
     adjust(problem, element);
     problem.poison_dead_slots();
-    for_each_schedule([&] {
+    for_each_variant([&] {
       run(problem);
       problem.expect_oracle();
     });
@@ -56,12 +55,12 @@ void check_whole_and_split(Case c) {
 
 TEST(one_split_and_several) { check_whole_and_split({}); }
 
-TEST(planned_splits) {
+TEST(splits_by_the_plan) {
   Case c;
   c.rows = 1, c.keys = 1100;
   c.spans = {{0, 5}, {250, 600}};
   Problem<BFloat16> problem(c);
-  CHECK(choose_splits(problem.p) > 1);
+  CHECK(planned_splits(problem.p) > 1);
   check(c);
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "host_floats.h"
+#include "platform.cuh"
 #include "target.h"
 
 using namespace lapa2;

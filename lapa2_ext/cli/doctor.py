@@ -29,6 +29,7 @@ def doctor() -> None:
         show("build", f"none: {module}")
     else:
         show("build", f"C++ by {module.compiler}")
+        show("CPU kernel", module.cpu)
         show("CUDA kernel", module.cuda or "not built: nvcc was not found or was switched off")
 
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

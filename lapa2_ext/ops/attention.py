@@ -47,7 +47,7 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         softcap: turns a logit x into softcap * tanh(x / softcap), before the bias.
         sinks: [heads]. One more logit for each head, which takes attention and has no value.
         return_share: also return the attention on each span, float32 [rows, heads, queries, n].
-        backend: "cuda" or "torch", which never fall back; or "auto", which warns if it must.
+        backend: "cuda", "cpu" or "torch", which never fall back; or "auto", which warns if so.
 
     Returns:
         [rows, heads, queries, size] in q's dtype, with zeros for a query that sees no key.

@@ -8,7 +8,7 @@ from torch import Tensor
 from lapa2_ext.ops import kernels, pytorch, self_check
 from lapa2_ext.ops.inputs import Inputs
 
-KERNEL_DEVICES = ("cuda",)
+KERNEL_DEVICES = ("cuda", "cpu")
 NAMES = ("auto", *KERNEL_DEVICES, "torch")
 
 # The kernels are built for decoding: they read the cache again for every few queries.

@@ -28,6 +28,8 @@ def device_obstacle(device: torch.device) -> str | None:
     module = extension()
     if isinstance(module, str):
         return module
+    if device.type == "cpu":
+        return None
     if device.type != "cuda":
         return f"there is no kernel for {device.type} tensors"
     if module.cuda is None:

@@ -45,7 +45,7 @@ class Backend:
         return biased_attention(**x, return_share=True, backend=self.name)
 
 
-@pytest.fixture(params=["torch", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["torch", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):
     return Backend(request)
 

@@ -16,8 +16,6 @@ def launches(emulated_op, monkeypatch):
     """Makes the emulated kernel the CPU's, and lists the inputs of its calls."""
     calls, attend = [], kernels.attend
     monkeypatch.setattr(kernels, "attend", lambda x: calls.append(x) or attend(x, emulated_op))
-    monkeypatch.setattr(kernels, "device_obstacle", lambda device: None)
-    monkeypatch.setattr(backends, "KERNEL_DEVICES", ("cpu",))
     monkeypatch.setattr(backends, "_warned", set())
     monkeypatch.setattr(self_check, "_verdicts", {})
     return calls

@@ -1,7 +1,6 @@
 // Host stand-ins for CUDA's keywords and built-ins, and for kernels/runtime.cuh.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 
 #include "host_floats.h"
@@ -17,7 +16,6 @@
 namespace lapa2 {
 
 using dim3 = emulator::Index;
-using std::min;
 
 // UBSan checks each vector load against these alignments.
 struct alignas(8) float2 {

@@ -1,0 +1,20 @@
+# A static library of the CPU kernel. The tests make a second one, with sanitizers.
+function(add_cpu_kernels target)
+  set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  add_library(${target} STATIC ${folder}/launch.cpp ${folder}/task.cpp)
+  target_include_directories(${target} PUBLIC ${folder}/..)
+  target_compile_definitions(${target} PRIVATE LAPA2_ISA=portable)
+  target_link_libraries(${target} PUBLIC ${ARGN})
+
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_library(${target}_avx2 OBJECT ${folder}/task.cpp)
+    target_include_directories(${target}_avx2 PRIVATE ${folder}/..)
+    target_compile_definitions(${target}_avx2 PRIVATE LAPA2_ISA=avx2)
+    target_compile_options(${target}_avx2 PRIVATE -mavx2 -mfma -mf16c)
+    target_link_libraries(${target}_avx2 PRIVATE ${ARGN})
+    target_link_libraries(${target} PRIVATE ${target}_avx2)
+    target_compile_definitions(${target} PRIVATE LAPA2_AVX2)
+  endif()
+endfunction()
+
+add_cpu_kernels(cpu_kernels)

@@ -1,0 +1,66 @@
+// The kernel that test_attention.cpp is built for: the CPU's, or CUDA's on a GPU or the emulator.
+#pragma once
+
+#include "target.h"
+
+#ifdef LAPA2_TEST_CPU
+
+#include <thread>
+#include <vector>
+
+#include "cpu/launch.h"
+
+namespace testing {
+
+constexpr int kThreads = 3;
+inline lapa2::cpu::Isa isa = lapa2::cpu::best_isa();
+
+inline void on_new_threads(int n, const std::function<void()>& work) {
+  std::vector<std::jthread> threads;
+  for (int i = 0; i < n; ++i) threads.emplace_back(work);
+}
+
+inline int planned_splits(const lapa2::Params& p) { return lapa2::cpu::choose_splits(p, kThreads); }
+inline void run_kernel(const lapa2::Params& p) {
+  lapa2::cpu::run_attention(p, {kThreads, on_new_threads}, isa);
+}
+
+template <class Body>
+void for_each_variant(Body&& body) {
+  for (const auto choice : {lapa2::cpu::Isa::kPortable, lapa2::cpu::best_isa()}) {
+    isa = choice;
+    body();
+  }
+}
+
+}  // namespace testing
+
+#else
+
+#include "launch.h"
+#include "platform.cuh"
+
+namespace testing {
+
+inline int planned_splits(const lapa2::Params& p) { return lapa2::choose_splits(p); }
+inline void run_kernel(const lapa2::Params& p) {
+  lapa2::launch_attention(p, nullptr);
+  finish();
+}
+
+template <class Body>
+void for_each_variant(Body&& body) {
+#ifdef LAPA2_EMULATED
+  using emulator::Order;
+  for (const Order order : {Order::kForward, Order::kReverse, Order::kShuffled}) {
+    emulator::set_order(order);
+    body();
+  }
+#else
+  body();
+#endif
+}
+
+}  // namespace testing
+
+#endif
