@@ -5,19 +5,14 @@
 #include <torch/csrc/stable/library.h>
 
 #include "call.h"
-#include "cpu/launch.h"
+#include "threads.h"
 
 namespace {
 
-// torch's own threads, so that torch.set_num_threads holds and two pools never compete.
-void on_torch_threads(int n, const std::function<void()>& work) {
-  torch::stable::parallel_for(0, n, 1, [&](int64_t, int64_t) { work(); });
-}
-
 void run_on_cpu(lapa2::Call& call) {
-  const int threads = static_cast<int>(torch::stable::get_num_threads());
-  const auto workspace = call.split_into(lapa2::cpu::choose_splits(call.p, threads));
-  lapa2::cpu::run_attention(call.p, {threads, on_torch_threads});
+  const auto threads = lapa2::torch_threads();
+  const auto workspace = call.split_into(lapa2::cpu::choose_splits(call.p, threads.count));
+  lapa2::cpu::run_attention(call.p, threads);
 }
 
 }  // namespace

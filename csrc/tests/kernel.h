@@ -1,4 +1,4 @@
-// The kernel that test_attention.cpp is built for: the CPU's, or CUDA's on a GPU or the emulator.
+// The kernel that a test is built for: the CPU's, or CUDA's on a GPU or the emulator.
 #pragma once
 
 #include "target.h"

@@ -1,13 +1,14 @@
-# A static library of the CPU kernel. The tests make a second one, with sanitizers.
+# A static library of the CPU kernels. The tests make a second one, with sanitizers.
 function(add_cpu_kernels target)
   set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  add_library(${target} STATIC ${folder}/launch.cpp ${folder}/task.cpp)
+  set(tasks ${folder}/task.cpp ${folder}/linear.cpp)
+  add_library(${target} STATIC ${folder}/launch.cpp ${tasks})
   target_include_directories(${target} PUBLIC ${folder}/..)
   target_compile_definitions(${target} PRIVATE LAPA2_ISA=portable)
   target_link_libraries(${target} PUBLIC ${ARGN})
 
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_library(${target}_avx2 OBJECT ${folder}/task.cpp)
+    add_library(${target}_avx2 OBJECT ${tasks})
     target_include_directories(${target}_avx2 PRIVATE ${folder}/..)
     target_compile_definitions(${target}_avx2 PRIVATE LAPA2_ISA=avx2)
     target_compile_options(${target}_avx2 PRIVATE -mavx2 -mfma -mf16c)

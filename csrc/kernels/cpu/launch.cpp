@@ -40,11 +40,16 @@ void finish(const Params& p, int64_t vector, float* records, int count) {
   }
 }
 
-auto task_function([[maybe_unused]] Isa isa) {
+struct Tasks {
+  decltype(&portable::run_task) attention;
+  decltype(&portable::run_linear_task) linear;
+};
+
+Tasks tasks_for([[maybe_unused]] Isa isa) {
 #ifdef LAPA2_AVX2
-  if (isa == Isa::kAvx2) return avx2::run_task;
+  if (isa == Isa::kAvx2) return {avx2::run_task, avx2::run_linear_task};
 #endif
-  return portable::run_task;
+  return {portable::run_task, portable::run_linear_task};
 }
 
 }  // namespace
@@ -62,7 +67,7 @@ int choose_splits(const Params& p, int threads) {
 }
 
 void run_attention(const Params& p, const Threads& threads, Isa isa) {
-  const auto run_task = task_function(isa);
+  const auto run_task = tasks_for(isa).attention;
   const int64_t tasks = blocks_per_split(p) * p.splits, fields = kRecordOut + p.size;
   std::atomic<int64_t> next = 0;
 
@@ -86,6 +91,21 @@ void run_attention(const Params& p, const Threads& threads, Isa isa) {
   for (int64_t vector = 0; p.splits > 1 && vector < p.vectors(); ++vector) {
     finish(p, vector, p.workspace + vector * p.splits * fields, p.splits);
   }
+}
+
+void run_linear(const Linear& p, const Threads& threads, Isa isa) {
+  // Equal ranges of whole cache lines, narrow enough for their part of `out` to stay in the cache.
+  constexpr int kWidest = 512, kLine = 16;
+  const int ranges = threads.count * ceil_div(p.outputs, threads.count * kWidest);
+  const int width = ceil_div(ceil_div(p.outputs, ranges), kLine) * kLine;
+  std::atomic<int> next = 0;
+  const auto take_tasks = [&] {
+    for (int begin; (begin = next.fetch_add(width, std::memory_order_relaxed)) < p.outputs;) {
+      tasks_for(isa).linear(p, begin, std::min(begin + width, p.outputs));
+    }
+  };
+  const bool parallel = int64_t{p.inputs} * p.outputs >= kMinParallelWork;
+  parallel ? threads.run(threads.count, take_tasks) : take_tasks();
 }
 
 }  // namespace lapa2::cpu

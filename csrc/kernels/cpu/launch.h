@@ -1,4 +1,4 @@
-// The host's entry to the CPU kernel.
+// The host's entry to the CPU kernels.
 #pragma once
 
 #include <functional>
@@ -22,5 +22,19 @@ struct Threads {
 int choose_splits(const Params& p, int threads);
 
 void run_attention(const Params& p, const Threads& threads, Isa isa = best_isa());
+
+constexpr int kMaxLinearRows = 64;
+
+// out = x weight^T + bias. One of the weight's two strides is 1.
+struct Linear {
+  int rows, inputs, outputs;
+  const float* x;       // [rows, inputs], contiguous
+  const float* weight;  // [outputs, inputs]
+  int64_t output_stride, input_stride;
+  const float* bias;  // [outputs], or null
+  float* out;         // [rows, outputs], contiguous
+};
+
+void run_linear(const Linear& p, const Threads& threads, Isa isa = best_isa());
 
 }  // namespace lapa2::cpu
