@@ -1,18 +1,18 @@
 """`generate`: from prompts to steered texts."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lapa2_ext.control import values
+from lapa2_ext.decoding import loop, stock
 from lapa2_ext.decoding.layout import Batch, Request, Row, lay_out
 from lapa2_ext.decoding.options import with_defaults
-from lapa2_ext.hf import call, models
+from lapa2_ext.decoding.sampling import Sampler
+from lapa2_ext.hf import call, decoder, models, rules
 from lapa2_ext.hf.steer import require_unsteered
 
 _DEFAULT_BATCH_ROWS = 16
@@ -52,7 +52,7 @@ def generate(
         anchor: boost the prompt as well.
         layers: the layers to bias, by number; all by default.
         batch_size: prompts in one batch; by default, as many as make 16 rows.
-        seed: makes sampling repeatable, and leaves torch's random state as it was.
+        seed: makes sampling repeatable at any batch size. By default torch's generator gives one.
         generation_options: those of transformers' `generate()`, such as `num_return_sequences`.
             The defaults are 256 new tokens, and top-k 200 sampling unless the model's own
             settings sample.
@@ -85,12 +85,12 @@ class Job:
     ) -> None:
         self._model, self._tokenizer = models.without_compile(model), tokenizer
         models.require_decoder(self._model)
-        self._stock_generate = self._model.generate
         require_unsteered(self._model)
         self._layers = models.chosen_layers(self._model, layers)
         self._virtual = models.virtual_tokens(self._model)
         self.options = with_defaults(self._model, options)
         self.samples: int = self.setting("num_return_sequences") or 1
+        self._obstacle = decoder.obstacle(self._model) or rules.obstacle(self._model, self.options)
 
     def setting(self, name: str) -> Any:
         return models.generation_setting(self._model, self.options, name)
@@ -98,7 +98,7 @@ class Job:
     def lay_out(self, request: Request) -> Row:
         row = lay_out(self._tokenizer, request, self._virtual)
         length, window = self._virtual + len(row.ids), models.context_length(self._model)
-        new = self.options.get("max_new_tokens") or self.options["max_length"] - len(row.ids)
+        new = self._new_tokens(len(row.ids))
         if window is not None and length + new > window:
             raise ValueError(
                 f"{length} prompt tokens and {new} new ones exceed the model's window of {window}"
@@ -115,29 +115,40 @@ class Job:
         size = max(_DEFAULT_BATCH_ROWS // self.samples, 1) if batch_size is None else batch_size
         if size < 1:
             raise ValueError(f"batch_size must be at least 1, not {size}")
-        with _seeded(seed, self._model.device):
-            for first in range(0, len(rows), size):
-                batch = rows[first : first + size]
-                continuations = self._continue(Batch.of(batch, self._virtual, self._model.device))
-                by_row = continuations.unflatten(0, (len(batch), self.samples)).tolist()
-                for row, samples in zip(batch, by_row, strict=True):
-                    yield row, [self._result(row, ids) for ids in samples]
-
-    def _continue(self, batch: Batch) -> Tensor:
-        """The new tokens, [rows * samples, steps]."""
-        width = batch.ids.shape[1]
-        steering: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if not batch.boosts.idle:
-            plan = call.Call(self._model, batch.boosts, self._layers, self._virtual + width, width)
-            steering = call.running(self._model, plan)
-        with steering:
-            out = self._stock_generate(
-                input_ids=batch.ids,
-                attention_mask=batch.real.long(),
-                **{"tokenizer": self._tokenizer, **self.options},
+        if seed is None:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        for first in range(0, len(rows), size):
+            part = rows[first : first + size]
+            streams = itertools.product(
+                [seed % 2**64], range(first, first + len(part)), range(self.samples)
             )
-        sequences: Tensor = getattr(out, "sequences", out)
-        return sequences[:, width:]
+            new = iter(
+                self._continue(Batch.of(part, self._virtual, self._model.device), [*streams])
+            )
+            for row in part:
+                yield row, [self._result(row, next(new)) for _ in range(self.samples)]
+
+    def _continue(self, batch: Batch, streams: list[tuple[int, ...]]) -> list[list[int]]:
+        """The new tokens of each sample."""
+        model, options, width = self._model, self.options, batch.ids.shape[1]
+        streamer = options.get("streamer")
+        try:
+            if self._obstacle or decoder.length_obstacle(model, width + self._new_tokens(width)):
+                return stock.decode(
+                    model, self._tokenizer, batch, self._layers, streams[0], options
+                )
+            chosen = rules.Rules.of(model, self._tokenizer, batch.ids, batch.real, options)
+            new = loop.decode(model, batch, self._layers, chosen, Sampler(streams), options)
+        except Exception:
+            if streamer is not None:
+                streamer.end()  # or its reader in another thread would wait for ever
+            raise
+        if streamer is not None:
+            streamer.end()
+        return new
+
+    def _new_tokens(self, prompt_tokens: int) -> int:
+        return int(self.options.get("max_new_tokens") or self.options["max_length"] - prompt_tokens)
 
     def _result(self, row: Row, ids: list[int]) -> Result:
         end_tokens = models.token_list(self.setting("eos_token_id"))
@@ -152,16 +163,3 @@ class Job:
         )
         text = whole.removeprefix(before) if whole.startswith(before) else alone
         return Result(row.request.prompt, text, ids)
-
-
-@contextlib.contextmanager
-def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    if seed is None:
-        yield
-        return
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng(
-        [] if on_cpu else None, device_type="cuda" if on_cpu else device.type
-    ):
-        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
-        yield

@@ -28,13 +28,23 @@ class Step:
     a compiled model is not compiled again."""
 
     spans: Tensor  # [rows, n, 2], in slots of the whole sequence
-    bias: Tensor | None  # [rows, queries, n]; None if every bias is 0
+    bias: Tensor | None  # [rows, queries, n]; None leaves the pass to SDPA
     end: Tensor  # int32 [rows]: the slots so far, these queries included
     layers: tuple[int, ...] | None
     decoding: bool  # the queries see what the last of them sees, cut causally
     wants_weights: bool
     seen: list[tuple[int | None, int]] = field(default_factory=list)  # (layer, its keys)
     _placed: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def require_used(self, model_name: str) -> None:
+        """After the pass: raise unless it reached the attention of every chosen layer."""
+        if not self.seen:
+            raise RuntimeError(
+                f"{model_name} cannot be steered: "
+                "it does not hand the keywords of `forward` to the attention interface"
+            )
+        if missed := set(self.layers or ()) - {layer for layer, _ in self.seen}:
+            raise RuntimeError(f"layers {sorted(missed)} of {model_name} have no attention to bias")
 
     def place(self, key: Tensor) -> tuple[Tensor, Tensor]:
         """The spans and the length among a layer's keys, on that layer's device.
@@ -74,11 +84,12 @@ def attention(
     if step is not None:
         step.seen.append((layer, key.shape[2]))
         options["output_attentions"] = step.wants_weights
-        if step.bias is not None and (step.layers is None or layer in step.layers):
-            bias = step.bias.to(query.device)
+        bias = None if step.bias is None else step.bias.to(query.device)
 
     if step is not None and bias is not None:
         spans, kv_len = step.place(key)
+        if step.layers is not None and layer not in step.layers:
+            spans, bias = spans[:, :0], bias[..., :0]
         if step.decoding and _suits_the_op(attention_mask, options):
             key_mask = None if attention_mask is None else attention_mask[:, 0, -1, : key.shape[2]]
             out = biased_attention(

@@ -9,7 +9,6 @@ case of their own.
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch import Tensor
 from lapa2_ext.control.boosts import Boosts
 from lapa2_ext.hf import models, patches
 from lapa2_ext.hf.attention import STEP, Step
+from lapa2_ext.hf.fading import Fading
 
 _UNSUPPORTED = {
     "token_healing": "it tokenizes the prompt again, which moves the span",
@@ -53,9 +53,8 @@ class Call:
         self._config_wants_weights = models.text_config(model).output_attentions
         self._boosts, self._layers = boosts, layers
         self._prompt_slots, self._prompt_ids = prompt_slots, prompt_ids
-        windows = models.layer_windows(model)
-        self._narrowest = min(filter(None, windows), default=None)
-        self._fades_at = _fading_slot(boosts, [windows[i] for i in layers or range(len(windows))])
+        self._narrowest = min(filter(None, models.layer_windows(model)), default=None)
+        self._fading = Fading(model, boosts, layers)
         self._last: tuple[Step, int] | None = None
 
     def step(self, sequence: Tensor, inputs: dict[str, Any]) -> Step:
@@ -73,7 +72,7 @@ class Call:
         bias = None
         if generated and not boosts.idle:
             bias = boosts.bias(torch.arange(generated - queries + 1, generated + 1, device=device))
-            self._warn_if_faded(end)
+            self._fading.warn_once(end)
         # Several queries share one key mask only while no window has begun to slide.
         one_mask = queries == 1 or self._narrowest is None or end <= self._narrowest
         step = Step(
@@ -88,37 +87,16 @@ class Call:
         return step
 
     def check_last_step(self) -> None:
-        if self._last is None or not self._last[0].seen:
-            raise RuntimeError(
-                f"{self._name} cannot be steered: "
-                "it does not hand the keywords of `forward` to the attention interface"
-            )
+        if self._last is None:
+            raise RuntimeError(f"{self._name} cannot be steered: it prepares its inputs elsewhere")
         step, end = self._last
-        if missed := set(self._layers or ()) - {layer for layer, _ in step.seen}:
-            raise RuntimeError(f"layers {sorted(missed)} of {self._name} have no attention to bias")
+        step.require_used(self._name)
         keys = min(keys for _, keys in step.seen)
         if step.bias is not None and keys < min(end, self._narrowest or end):
             raise RuntimeError(
                 f"the cache holds {keys} of {end} tokens, so the span cannot be located in it; "
                 "a cache that evicts or compresses tokens cannot be steered"
             )
-
-    def _warn_if_faded(self, end: int) -> None:
-        if self._fades_at is not None and end >= self._fades_at:
-            self._fades_at = None
-            warnings.warn(
-                f"from token {end} on, a span lies outside the sliding window of every steered "
-                "layer, so its bias has no effect",
-                stacklevel=2,
-            )
-
-
-def _fading_slot(boosts: Boosts, windows: list[int | None]) -> int | None:
-    """The length at which the first span has left every one of these windows."""
-    if boosts.idle or None in windows:
-        return None
-    stops = boosts.spans[..., 1]
-    return int(stops[stops > 0].min()) + max(filter(None, windows))
 
 
 class _Running(threading.local):

@@ -42,13 +42,16 @@ def require_decoder(model: Any) -> None:
 
 def require_steerable(model: Any) -> None:
     require_decoder(model)
-    base = base_of(model)
-    sources = {sys.modules.get(type(module).__module__) for module in base.modules()}
-    if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources):
+    if not uses_attention_interface(model):
         raise ValueError(
-            f"{type(base).__name__} cannot be steered: "
+            f"{type(base_of(model)).__name__} cannot be steered: "
             "its layers do not use the attention interface of transformers"
         )
+
+
+def uses_attention_interface(model: Any) -> bool:
+    sources = {sys.modules.get(type(module).__module__) for module in base_of(model).modules()}
+    return any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources)
 
 
 def chosen_layers(model: Any, layers: Iterable[int] | None) -> tuple[int, ...] | None:

@@ -4,7 +4,10 @@ import copy
 import math
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import AutoConfig, AutoModelForCausalLM, LogitsProcessor, PreTrainedTokenizerFast
 
 VOCABULARY, PAD, WINDOW = 97, 0, 12
 
@@ -103,3 +106,28 @@ def assert_matches_oracle(model, out, prompts, boosts, **options):
         new = out.sequences[row, -logits.shape[1] :].tolist()
         expected = oracle_logits(model, prompt, new, boosts[row], **options)
         torch.testing.assert_close(logits[row], expected, atol=1e-4, rtol=0)
+
+
+def number_tokenizer():
+    """The text "5 17" is the tokens 5 and 17, and the start token is 1."""
+    words = Tokenizer(WordLevel({str(token): token for token in range(VOCABULARY)}, "0"))
+    words.pre_tokenizer = WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.bos_token = "1"
+    return tokenizer
+
+
+class Recorder(LogitsProcessor):
+    """Keeps the scores that it is shown."""
+
+    def __init__(self):
+        self._steps = []
+
+    def __call__(self, ids, scores):
+        self._steps.append(scores.clone())
+        return scores
+
+    @property
+    def scores(self):
+        """[rows, steps, vocabulary]"""
+        return torch.stack(self._steps, dim=1)

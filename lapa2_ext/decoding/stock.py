@@ -1,0 +1,45 @@
+"""Decoding with transformers' own loop, for the searches and models that ours does not cover."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lapa2_ext.decoding.layout import Batch
+from lapa2_ext.hf import call, models
+
+
+def decode(
+    model: Any,
+    tokenizer: Any,
+    batch: Batch,
+    layers: tuple[int, ...] | None,
+    stream: Sequence[int],
+    options: dict[str, Any],
+) -> list[list[int]]:
+    """The new tokens of each sample, padded with end tokens. All rows share one random `stream`."""
+    width = batch.ids.shape[1]
+    steering: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if not batch.boosts.idle:
+        slots = models.virtual_tokens(model) + width
+        steering = call.running(model, call.Call(model, batch.boosts, layers, slots, width))
+    with steering, _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), model.device):
+        out = model.generate(
+            input_ids=batch.ids,
+            attention_mask=batch.real.long(),
+            **{"tokenizer": tokenizer, **options},
+        )
+    new: list[list[int]] = getattr(out, "sequences", out)[:, width:].tolist()
+    return new
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng(
+        [] if on_cpu else None, device_type="cuda" if on_cpu else device.type
+    ):
+        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
+        yield
