@@ -1,6 +1,7 @@
-// A minimal test runner: `program` runs every test, and `program NAME` runs one.
+// A minimal test runner: `program` runs every test, and `program NAME...` runs some.
 #pragma once
 
+#include <algorithm>
 #include <cstdio>
 #include <map>
 #include <stdexcept>
@@ -21,7 +22,7 @@ inline bool is_close(double actual, double expected, double tolerance) {
 inline int run(int argc, char** argv) {
   int passed = 0, failed = 0;
   for (const auto& [name, test] : registry()) {
-    if (argc > 1 && name != argv[1]) continue;
+    if (argc > 1 && std::find(argv + 1, argv + argc, name) == argv + argc) continue;
     try {
       test();
       ++passed;
@@ -31,7 +32,7 @@ inline int run(int argc, char** argv) {
     }
   }
   std::printf("%d passed, %d failed\n", passed, failed);
-  return failed > 0 || passed == 0;
+  return failed > 0 || passed < std::max(argc - 1, 1);
 }
 
 }  // namespace testing

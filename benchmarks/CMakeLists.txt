@@ -1,0 +1,10 @@
+find_package(Threads REQUIRED)
+add_executable(cpu_bandwidth bandwidth.cpp)
+target_link_libraries(cpu_bandwidth PRIVATE cpu_kernels Threads::Threads)
+
+if(TARGET cuda_kernels)
+  configure_file(bandwidth.cpp bandwidth.cu COPYONLY)
+  add_executable(cuda_bandwidth ${CMAKE_CURRENT_BINARY_DIR}/bandwidth.cu)
+  target_include_directories(cuda_bandwidth PRIVATE .)
+  target_link_libraries(cuda_bandwidth PRIVATE cuda_kernels)
+endif()

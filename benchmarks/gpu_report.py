@@ -1,0 +1,187 @@
+"""Builds, tests and benchmarks this checkout on a GPU, offline, and writes one results file.
+
+It stops within 8 minutes. The file is rewritten after each stage, and a stage that runs out of time
+keeps what it had printed. `--device cpu` measures the CPU, with no limit on the time.
+"""
+
+import argparse
+import contextlib
+import datetime
+import json
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+FORMAT_VERSION = 1
+GPU_SECONDS = 465
+SANITIZED_TESTS = ["one_split_and_several", "holes_in_the_mask_and_an_unused_tail", "views"]
+
+
+class Stage(NamedTuple):
+    name: str
+    command: list[str | Path]
+    seconds: int  # at most, on a GPU
+
+
+def stages(device: str, quick: bool, build: Path) -> list[Stage]:
+    """In the order of their worth: correctness first, and last what takes longest."""
+    on_gpu, tests = device == "cuda", build / "csrc" / "tests"
+    settings = {
+        "CMAKE_LIBRARY_OUTPUT_DIRECTORY": ROOT / "lapa2_ext",
+        "LAPA2_EXTENSION": "ON",
+        "Python_EXECUTABLE": sys.executable,
+    }
+    configure = ["cmake", "-G", "Ninja", "-S", ROOT, "-B", build]
+    configure += [f"-D{name}={value}" for name, value in settings.items()]
+    programs = ["gpu_ptx", "gpu_attention"] if on_gpu else ["cpu_attention", "cpu_linear"]
+    pytest = [sys.executable, "-m", "pytest", "-q"]
+    pytest += ["-m", "gpu"] if on_gpu else ["python_tests/decoding/test_loop.py"]
+
+    def benchmark(name: str, seconds: int) -> Stage:
+        command = [sys.executable, f"benchmarks/{name}.py", "--device", device]
+        return Stage(name, command + ["--quick"] * quick, seconds)
+
+    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
+    return [
+        Stage("configure", configure, 60),
+        Stage(
+            "build", ["cmake", "--build", build, "-t", "_C", f"{device}_bandwidth", *programs], 180
+        ),
+        *(Stage(program, [tests / program], 40) for program in programs),
+        Stage("pytest", pytest, 80),
+        *(
+            Stage(tool, [*sanitizer, tool, tests / "gpu_attention", *SANITIZED_TESTS], 20)
+            for tool in ("memcheck", "racecheck", "synccheck") * on_gpu
+        ),
+        Stage("bandwidth", [build / "benchmarks" / f"{device}_bandwidth"], 40),
+        benchmark("generation", 110),
+        benchmark("op", GPU_SECONDS),
+        benchmark("memory", 30),
+    ]
+
+
+def run(command: list[str | Path], seconds: float | None = None) -> tuple[str, str]:
+    """The outcome and the output. At the limit, the command's children are stopped with it."""
+    path = os.pathsep.join(
+        [sysconfig.get_path("scripts"), os.environ["PATH"], "/usr/local/cuda/bin"]
+    )
+    imports = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PATH": path, "PYTHONPATH": imports, "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+        except OSError as error:
+            return "failed", str(error)
+        try:
+            outcome = "failed" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "out of time"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        return outcome, log.read().replace(f"{ROOT}/", "")
+
+
+def read_output(output: str, passed: bool) -> dict[str, list[Any]]:
+    """The rows of the tables, the remarks, and the end of all other text."""
+    rows, remarks, text = [], [], []
+    columns: list[str] = []
+    for line in output.splitlines():
+        cells = line.split("\t")
+        if line.startswith("# "):
+            remarks.append(line[2:])
+        elif not line:
+            columns = []
+        elif len(cells) == 1:
+            text.append(line)
+        elif len(cells) == len(columns):
+            rows.append(dict(zip(columns, map(_value, cells), strict=True)))
+        else:
+            columns = cells
+    log = text[-60:] if not passed else [] if rows else text[-1:]
+    return {"rows": rows, "remarks": remarks, "log": log}
+
+
+def _value(cell: str) -> Any:
+    try:
+        return json.loads(cell)
+    except json.JSONDecodeError:
+        return None if cell == "-" else cell
+
+
+def describe(device: str, commit: str | None) -> dict[str, Any]:
+    def first_line(*command: str) -> str | None:
+        outcome, output = run([*command])
+        return output.strip().partition("\n")[0] if outcome == "passed" else None
+
+    if device == "cuda":
+        hardware = first_line("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+        if hardware is None:
+            raise SystemExit("nvidia-smi finds no GPU; rehearse with --device cpu --quick")
+    else:
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        hardware = name[1] if name else platform.machine()
+    return {
+        "format_version": FORMAT_VERSION,
+        "date": datetime.date.today().isoformat(),
+        "commit": commit or first_line("git", "describe", "--always", "--dirty"),
+        "hardware": hardware,
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        **{package: metadata.version(package) for package in ("torch", "transformers")},
+    }
+
+
+def main() -> None:
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to rehearse the run")
+    parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE.json")
+    parser.add_argument("--commit", help="the commit to record, for a copy without .git")
+    parser.add_argument("--only", nargs="+", metavar="STAGE", help="these stages, after the build")
+    options = parser.parse_args()
+    build = ROOT / "build" / "report"
+    plan = stages(options.device, options.quick, build)
+    if unknown := set(options.only or ()) - {stage.name for stage in plan}:
+        parser.error(f"no stage {min(unknown)}; there are {', '.join(s.name for s in plan)}")
+    partial = options.quick or options.only  # must not replace the current figures
+    folder = build if partial else ROOT / "benchmarks" / "results"
+    path = options.output or folder / f"{options.device}.json"
+    report = {**describe(options.device, options.commit), "quick": options.quick, "stages": {}}
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+    for name, command, seconds in plan:
+        builds = name in ("configure", "build")
+        if options.only and not builds and name not in options.only:
+            continue
+        begin = time.monotonic()
+        limit = min(seconds, start + GPU_SECONDS - begin) if options.device == "cuda" else None
+        outcome, output = run(command, limit)
+        taken = round(time.monotonic() - begin)
+        print(f"== {name}: {outcome} in {taken} s", flush=True)
+        print("" if builds and outcome == "passed" else output[-4000:], end="", flush=True)
+        found = read_output(output, outcome == "passed")
+        report["stages"][name] = {"outcome": outcome, "seconds": taken, **found}
+        path.write_text(json.dumps(report, indent=1) + "\n")
+        if builds and outcome != "passed":
+            break
+    print(f"Wrote {path}")
+    sys.exit(any(stage["outcome"] != "passed" for stage in report["stages"].values()))
+
+
+if __name__ == "__main__":
+    main()

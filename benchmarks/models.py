@@ -1,0 +1,29 @@
+"""Models with random weights, which take as long as trained ones and need no download."""
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+_LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "num_key_value_heads": 8}
+SHAPES = {
+    "gpt2": {"model_type": "gpt2"},
+    "Llama-3-8B": {**_LLAMA, "vocab_size": 128256, "intermediate_size": 14336},
+    "tiny": {**_LLAMA, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2},
+}
+PREFIX, PROMPT = "2 3 4", "5 6"
+
+
+def random_model(shape: str, device: str) -> tuple[Any, Any]:
+    """A model that never ends a text, and a tokenizer that reads "5 6" as the tokens 5 and 6."""
+    config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=1, eos_token_id=None)
+    torch.manual_seed(0)
+    with torch.device(device):
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    words = Tokenizer(WordLevel({str(token): token for token in range(10)}, "0"))
+    words.pre_tokenizer = WhitespaceSplit()
+    return model, PreTrainedTokenizerFast(tokenizer_object=words, bos_token="1")
