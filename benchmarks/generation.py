@@ -24,10 +24,14 @@ def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[...,
         with lapa2_ext.steer(model, span=(1, 4), alpha=alpha):
             return model.generate(**stock, **options)
 
-    ours = functools.partial(
-        lapa2_ext.generate, model, tokenizer, PROMPT, prefix=PREFIX, **sampling
-    )
-    return {"stock": functools.partial(model.generate, **stock), "steer": steer, "generate": ours}
+    ours = functools.partial(lapa2_ext.generate, model, tokenizer, PROMPT, **sampling)
+    air = lapa2_ext.Air(PREFIX, against="7 8 9")
+    return {
+        "stock": functools.partial(model.generate, **stock),
+        "steer": steer,
+        "generate": functools.partial(ours, prefix=PREFIX),
+        "generate, Air": functools.partial(ours, method=air),
+    }
 
 
 def logits_of(run: Callable[..., object], **options: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lapa2_ext
-from lapa2_ext.decoding.layout import Request, lay_out
+from lapa2_ext.decoding.layout import Layout, Request
 
 TOKENS = (2, 64, 256)
 SAMPLES = 8
@@ -28,7 +28,8 @@ def main() -> None:
     for name, prompt, prefix, system in CASES:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
-        row = lay_out(tokenizer, Request(prompt, prefix, system, alpha=0, anchor=False))
+        request = Request(prompt, (prefix or system,), chat=bool(system), alpha=0, anchor=False)
+        (row,) = Layout(tokenizer).row(request).branches
         span, ids = row.boosts[0].positions, torch.tensor([row.ids])
         for alpha in (0, 0.5):
             torch.manual_seed(0)

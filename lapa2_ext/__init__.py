@@ -7,17 +7,46 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lapa2_ext.decoding.generate import Result, generate
+    from lapa2_ext.control.methods import (
+        Air,
+        Contrastive,
+        Method,
+        Palette,
+        PreAdd,
+        PrefixTuning,
+        Prompt,
+    )
+    from lapa2_ext.decoding.generate import generate
+    from lapa2_ext.decoding.job import Result
+    from lapa2_ext.hf.prefix_files import load_prefixes
     from lapa2_ext.hf.steer import steer
     from lapa2_ext.ops.attention import biased_attention
 
-__all__ = ["Result", "biased_attention", "generate", "steer"]
+__all__ = [
+    "Air",
+    "Contrastive",
+    "Method",
+    "Palette",
+    "PreAdd",
+    "PrefixTuning",
+    "Prompt",
+    "Result",
+    "biased_attention",
+    "generate",
+    "load_prefixes",
+    "steer",
+]
 __version__ = "0.1.0"
 
 _MODULES = {
-    "Result": "decoding.generate",
+    **dict.fromkeys(
+        ("Air", "Contrastive", "Method", "Palette", "PreAdd", "PrefixTuning", "Prompt"),
+        "control.methods",
+    ),
+    "Result": "decoding.job",
     "biased_attention": "ops.attention",
     "generate": "decoding.generate",
+    "load_prefixes": "hf.prefix_files",
     "steer": "hf.steer",
 }
 

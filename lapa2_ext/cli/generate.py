@@ -6,28 +6,21 @@ import secrets
 import sys
 import warnings
 from collections.abc import Iterator
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from lapa2_ext.cli.common import DEFAULT_MODEL, DType, DTypeOption, load_model
+from lapa2_ext.cli.method_flags import MethodFlags, MethodName
 from lapa2_ext.control import values
 from lapa2_ext.records.reader import Record, read_records
 from lapa2_ext.records.writer import open_results, require_writable, with_input_fields
 
-DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _ROW_SETTINGS = ("prompt", "prefix", "system", "alpha")
 _RECORDED_OPTIONS = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
-
-
-class DType(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    float16 = "float16"
-    bfloat16 = "bfloat16"
 
 
 def generate(
@@ -37,12 +30,35 @@ def generate(
     ] = None,
     output: Annotated[Path | None, Option(help="Write the results here, as JSON Lines.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
-    prefix: Annotated[str | None, Option(help="Goes before the prompt, and is boosted.")] = None,
-    system: Annotated[
-        str | None, Option(help="A system message to boost. The prompt is the user's turn.")
+    prefix: Annotated[
+        list[str] | None, Option(help="The wanted attribute: goes before the prompt, boosted.")
     ] = None,
-    alpha: Annotated[float | None, Option(help="The strength; 0 is off.  [default: 0.5]")] = None,
+    system: Annotated[
+        list[str] | None, Option(help="A system message to boost. The prompt is the user's turn.")
+    ] = None,
+    method: Annotated[
+        MethodName | None, Option(help="[default: prompt; with --prefixes, as they were trained]")
+    ] = None,
+    against: Annotated[
+        list[str] | None, Option(help="A rival prefix or label, for air and palette. Repeatable.")
+    ] = None,
+    strength: Annotated[
+        float | None, Option(help="The method's own.  [default: preadd 2, air 140]")
+    ] = None,
+    weight: Annotated[
+        list[float] | None, Option(help="For palette: one for each --prefix, then each --against.")
+    ] = None,
+    prefixes: Annotated[
+        Path | None, Option(help="Soft prefixes from `lapa2 train prefix`, or a PEFT adapter.")
+    ] = None,
+    target: Annotated[str | None, Option(help="The wanted label among --prefixes.")] = None,
+    alpha: Annotated[
+        float | None, Option(help="LaPA²'s strength; 0 is off.  [default: 0.5]")
+    ] = None,
     anchor: Annotated[bool, Option("--anchor", help="Boost the prompt as well.")] = False,
+    reference_layout: Annotated[
+        bool, Option("--reference-layout", help="Use the spans of the LaPA² authors' code.")
+    ] = False,
     model: Annotated[
         str | None,
         Option(
@@ -66,9 +82,7 @@ def generate(
         int | None, Option(min=1, help="Prompts at a time.  [default: as many as make 16 texts]")
     ] = None,
     device: Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")] = "auto",
-    dtype: Annotated[
-        DType, Option(help="auto is float32 on a CPU, else the checkpoint's.")
-    ] = DType.auto,
+    dtype: DTypeOption = DType.auto,
 ) -> None:
     """Continue prompts while a prefix or system message keeps its hold.
 
@@ -82,28 +96,30 @@ def generate(
     records = _records(prompt, input_path)
     if output is not None:
         require_writable(output, overwrite)
-    flags = {"prefix": prefix, "system": system, "alpha": alpha}
+    flags = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
 
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
     from transformers import TextStreamer
-    from transformers.utils import logging
 
-    from lapa2_ext.decoding.generate import Job
+    from lapa2_ext.decoding.job import Job
     from lapa2_ext.decoding.layout import Request
-    from lapa2_ext.hf.loading import choose_device, load
 
-    requests = []
+    row_flags, requests = [], []
     for record in records:
         with _blaming(record):
-            requests.append(Request(**_row_settings(record, flags), anchor=anchor))
-    if alpha and not any(request.prefix or request.system or anchor for request in requests):
+            own = {name: value for name, value in record.fields.items() if value not in (None, "")}
+            mine = flags.with_own(own.get("prefix"), own.get("system"))
+            branches, boost = tuple(mine.built.branches()), values.alpha(own.get("alpha", alpha))
+            row_flags.append(mine)
+            requests.append(
+                Request(record.fields["prompt"], branches, bool(mine.system), boost, anchor)
+            )
+    if alpha and not anchor and not any(any(request.prefixes) for request in requests):
         warnings.warn("--alpha has no effect without --prefix or --system", stacklevel=1)
 
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    name = model or (DEFAULT_CHAT_MODEL if any(r.system for r in requests) else DEFAULT_MODEL)
-    network, tokenizer = load(name, choose_device(device), dtype.value)
+    name = model or (DEFAULT_CHAT_MODEL if any(r.chat for r in requests) else DEFAULT_MODEL)
+    network, tokenizer = load_model(name, device, dtype)
     streams = input_path is None and len(records) * samples == 1
     if streams:
         options["streamer"] = TextStreamer(
@@ -112,7 +128,7 @@ def generate(
             skip_special_tokens=True,
             clean_up_tokenization_spaces=False,
         )
-    job = Job(network, tokenizer, options)
+    job = Job(network, tokenizer, options, row_flags[0].built, reference_layout=reference_layout)
     rows = []
     for record, request in zip(records, requests, strict=True):
         with _blaming(record):
@@ -120,13 +136,15 @@ def generate(
 
     seed = secrets.randbits(32) if seed is None else seed
     settings = {
+        "anchor": anchor,
+        "reference_layout": reference_layout,
         "model": name,
         "dtype": str(network.dtype).removeprefix("torch."),
         "seed": seed,
         "greedy": not job.setting("do_sample"),
         **{option: job.setting(option) for option in _RECORDED_OPTIONS},
     }
-    if streams and requests[0].system is None:
+    if streams and not requests[0].chat:
         print(requests[0].prompt, end="", flush=True)
     console = Console(stderr=True)
     # A bar would garble results that go to the same terminal.
@@ -137,11 +155,14 @@ def generate(
         open_results(output) as write,
     ):
         task = progress.add_task("Generating", total=len(rows) * samples)
-        for record, (row, results) in zip(records, job.run(rows, batch_size, seed), strict=True):
+        finished = job.run(rows, batch_size, seed)
+        for record, mine, (row, results) in zip(records, row_flags, finished, strict=True):
             extra = {key: value for key, value in record.fields.items() if key not in _ROW_SETTINGS}
             for number, result in enumerate(results):
                 line = {"prompt": result.prompt, "text": result.text, "sample": number}
-                line |= vars(row.request) | ({} if row.boosts else {"alpha": 0.0}) | settings
+                line |= (
+                    mine.fields() | {"alpha": row.request.alpha if row.boosted else 0.0} | settings
+                )
                 if output is not None or not streams:
                     write(with_input_fields(line, extra))
             progress.advance(task, samples)
@@ -163,22 +184,10 @@ def _sampling_options(greedy: bool, samples: int, **given: float | None) -> dict
 
 def _records(prompts: list[str] | None, path: Path | None) -> list[Record]:
     if path is not None and not prompts:
-        return read_records(path, required="prompt")
+        return read_records(path, required=("prompt",))
     if prompts and path is None:
         return [Record({"prompt": prompt}, place="") for prompt in prompts]
     raise ValueError("give either --prompt or --input")
-
-
-def _row_settings(record: Record, flags: dict[str, Any]) -> dict[str, Any]:
-    """A record's own prefix, system message or alpha takes the place of the flag."""
-    own = {name: record.fields.get(name) for name in flags}
-    chosen = {name: flags[name] if own[name] in (None, "") else own[name] for name in flags}
-    return {
-        "prompt": record.fields["prompt"],
-        "prefix": values.text("prefix", chosen["prefix"]),
-        "system": values.text("system", chosen["system"]),
-        "alpha": values.alpha(chosen["alpha"]),
-    }
 
 
 @contextlib.contextmanager

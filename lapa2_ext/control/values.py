@@ -25,12 +25,14 @@ class PerRow(Generic[T]):
         return self.values
 
 
-def alpha(value: Any) -> float:
-    if value is None:
-        return DEFAULT_ALPHA
+def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"alpha must be a finite number, not {value!r}")
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
     return float(value)
+
+
+def alpha(value: Any) -> float:
+    return DEFAULT_ALPHA if value is None else number("alpha", value)
 
 
 def text(name: str, value: Any) -> str | None:

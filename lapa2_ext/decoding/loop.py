@@ -1,4 +1,4 @@
-"""The decode loop: one prefill for each prompt, then a step and a choice for each token."""
+"""The decode loop. All branches run as one batch, and each is fed the one token that is chosen."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lapa2_ext.control.methods import Method
+from lapa2_ext.decoding.combining import Combiner
 from lapa2_ext.decoding.layout import Batch
 from lapa2_ext.decoding.replay import Replayed
 from lapa2_ext.decoding.sampling import Sampler
@@ -22,14 +24,19 @@ _STEPS_BETWEEN_WAITS = 8  # how far the host runs ahead of an accelerator
 def decode(
     model: Any,
     batch: Batch,
+    method: Method,
     layers: tuple[int, ...] | None,
     rules: Rules,
     sampler: Sampler,
     options: dict[str, Any],
 ) -> list[list[int]]:
-    """The new tokens of each sample, up to and including the one that stopped it."""
-    rows, width = rules.prompts.shape
-    samples, streamer = rows // len(batch.ids), options.get("streamer")
+    """The new tokens of each sample, up to and including the one that stopped it.
+
+    `batch` holds every prompt's first branch, then every prompt's second, and so on.
+    """
+    (rows, width), branches = rules.prompts.shape, len(method.branches())
+    samples, streamer = rows * branches // len(batch.ids), options.get("streamer")
+    combiner = Combiner(method, rows, rules.new_tokens)
     ids = torch.nn.functional.pad(rules.prompts, (0, rules.new_tokens))
     lengths = ids.new_zeros(rows)
     live, sound = (ids.new_ones(rows, dtype=torch.bool) for _ in range(2))
@@ -40,9 +47,10 @@ def decode(
     if streamer is not None:
         streamer.put(rules.prompts.cpu())
     with patches.our_attention(model):
-        logits = decoder.prefill(batch.ids)
+        logits = decoder.prefill(batch.ids, batch.soft)
         for count in range(1, rules.new_tokens + 1):
-            scores = rules.process(ids[:, : width + count - 1], logits)
+            so_far = ids[:, : width + count - 1]
+            scores = rules.process(so_far, combiner.scores(logits, so_far[:, -1]))
             tokens, valid = sampler.draw(scores) if rules.samples else _likeliest(scores)
             sound &= valid | ~live
             ids[:, width + count - 1] = (
@@ -56,8 +64,8 @@ def decode(
                 break
             if count % wait_every == 0 and not (live.any() & sound.all()):
                 break
-            decoder.tokens.copy_(tokens)
-            decoder.live.copy_(live)
+            decoder.tokens.view(branches, rows).copy_(tokens)
+            decoder.live.view(branches, rows).copy_(live)
             fading.warn_once(batch.ids.shape[1] + count)
             logits = step()
 

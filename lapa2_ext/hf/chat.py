@@ -44,6 +44,12 @@ class Template:
             raise ValueError("the chat template leaves out the system message; use a prefix")
         return cls(tokenizer, *match.groups())
 
+    @property
+    def user_opening(self) -> str:
+        """The marker before a user's turn, without the one that closes the system message."""
+        closing = self._first_marker(self.before_user)
+        return self.before_user.strip().removeprefix(closing).strip() or closing
+
     def is_default(self, system: str) -> bool:
         """Whether the template inserts this system message by itself."""
         return render(self.tokenizer, None, _USER) == render(self.tokenizer, system, _USER)
@@ -62,8 +68,7 @@ class Template:
 
     def last_user_characters(self, row: DecodedRow) -> range | None:
         """Where the text of the user's last message lies in `row.text`."""
-        closing = self._first_marker(self.before_user)
-        opening = self.before_user.strip().removeprefix(closing).strip() or closing
+        opening = self.user_opening
         at = row.text.rfind(opening)
         if at < 0:
             return None

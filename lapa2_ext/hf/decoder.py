@@ -1,11 +1,11 @@
 """A model that decodes one token at a time, under a bias, over a preallocated cache."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
 from transformers.cache_utils import (
     Cache,
     DynamicCache,
@@ -17,9 +17,7 @@ from transformers.cache_utils import (
 from lapa2_ext.control.boosts import Boosts
 from lapa2_ext.hf import models
 from lapa2_ext.hf.attention import STEP, Step
-
-_PREPARED = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
-CACHE = "cache" if "cache" in _PREPARED else "past_key_values"  # the keyword of `forward`
+from lapa2_ext.hf.soft import Placed, planting_cache
 
 
 def obstacle(model: Any) -> str | None:
@@ -80,9 +78,9 @@ class Decoder:
         self.tokens = real.new_zeros(len(self._mask), dtype=torch.long)  # the next step's input
         self.live = real.new_ones(len(self._mask))  # the other rows read no key
 
-    def prefill(self, ids: Tensor) -> Tensor:
+    def prefill(self, ids: Tensor, soft: Sequence[Placed]) -> Tensor:
         """Read each prompt once, unbiased. Returns the first logits of all its rows."""
-        real, cache = self._real, DynamicCache()
+        real, cache = self._real, planting_cache(soft)
         end = real.new_full((len(real),), real.shape[1], dtype=torch.int32)
         step = Step(self._boosts.spans, None, end, self._layers, False, wants_weights=False)
         logits = self._forward(ids, real, (real.cumsum(dim=1) - 1).clamp(min=0), cache, step)
@@ -116,7 +114,7 @@ class Decoder:
     def _forward(
         self, ids: Tensor, mask: Tensor, positions: Tensor, cache: Cache, step: Step
     ) -> Tensor:
-        options = {CACHE: cache, STEP: step, "use_cache": True, "return_dict": True}
+        options = {models.CACHE: cache, STEP: step, "use_cache": True, "return_dict": True}
         if ids.shape[1] > 1 and self._model._supports_logits_to_keep():
             options["logits_to_keep"] = 1
         out = self._model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)

@@ -1,11 +1,15 @@
 """What steering must know about a model: its wrappers, its limits and its layers' windows."""
 
+import inspect
 import operator
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
+
+_PREPARED = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE = "cache" if "cache" in _PREPARED else "past_key_values"  # the keyword of `forward`
 
 
 def without_compile(model: Any) -> Any:

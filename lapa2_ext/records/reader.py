@@ -13,8 +13,8 @@ class Record:
     place: str  # "prompts.jsonl, line 3", for messages
 
 
-def read_records(path: Path, required: str) -> list[Record]:
-    """One object a line, each with the field `required`. Blank lines are passed over."""
+def read_records(path: Path, required: tuple[str, ...]) -> list[Record]:
+    """One object a line, each with the `required` fields. Blank lines are passed over."""
     records = []
     for number, line in enumerate(io.StringIO(_read_text(path), newline=None), start=1):
         if not line.strip():
@@ -26,8 +26,9 @@ def read_records(path: Path, required: str) -> list[Record]:
             raise ValueError(
                 f"{place}: not valid JSON ({error.msg}); each line must be one object"
             ) from None
-        if not isinstance(fields, dict) or required not in fields:
-            raise ValueError(f"{place}: expected an object with a {required!r} field")
+        for name in required:
+            if not isinstance(fields, dict) or name not in fields:
+                raise ValueError(f"{place}: expected an object with a {name!r} field")
         records.append(Record(fields, place))
     if not records:
         raise ValueError(f"{path} holds no records")

@@ -5,25 +5,9 @@ import sys
 import pytest
 
 from lapa2_ext import generate
-from lapa2_ext.cli.main import main
 
 GENERATE = ["generate", "--model", "distilbert/distilgpt2", "--max-new-tokens", "8"]
 POSITIVE = [*GENERATE, "--prefix", "Very positive:"]
-
-
-@pytest.fixture
-def lapa2(monkeypatch, capfd, tmp_path):
-    """Runs the command in this process, and returns its exit code, output and messages."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lapa2", *arguments])
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code, *capfd.readouterr()
-
-    return run
 
 
 def lines(text):
@@ -41,8 +25,10 @@ def test_one_prompt_streams_and_is_recorded(lapa2, distilgpt2, tmp_path):
             "prompt": "The movie",
             "text": expected.text,
             "sample": 0,
+            "method": "prompt",
             "prefix": "Very positive:",
             "system": None,
+            "reference_layout": False,
             "alpha": 0.5,
             "anchor": False,
             "model": "distilbert/distilgpt2",

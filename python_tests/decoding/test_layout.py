@@ -1,10 +1,15 @@
 import pytest
 
-from lapa2_ext.decoding.layout import Request, lay_out
+from lapa2_ext.decoding.layout import Layout, Request
+
+
+def lay_out(tokenizer, prompt, prefix=None, system=None, anchor=True, virtual=0):
+    request = Request(prompt, (prefix or system,), bool(system), alpha=0.5, anchor=anchor)
+    return Layout(tokenizer, virtual).row(request).branches[0]
 
 
 def described(tokenizer, prompt, prefix=None, system=None):
-    row = lay_out(tokenizer, Request(prompt, prefix, system, alpha=0.5, anchor=bool(prompt)))
+    row = lay_out(tokenizer, prompt, prefix, system, anchor=bool(prompt))
     spans = [tokenizer.decode([row.ids[i] for i in boost.positions]) for boost in row.boosts]
     return tokenizer.decode(row.ids), *spans
 
@@ -36,13 +41,13 @@ def test_a_chat_boosts_the_messages_and_not_the_markers(smollm, system, prompt):
         f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
     )
     assert spans == [system, prompt]
-    first, second = lay_out(tokenizer, Request(prompt, None, system, 0.5, True)).boosts
+    first, second = lay_out(tokenizer, prompt, system=system).boosts
     assert (first.positions.start, second.positions.start) == (3, first.positions.stop + 5)
 
 
 def test_an_adapters_tokens_come_first(gpt2):
     plain, prefixed = (
-        lay_out(gpt2[1], Request("The movie", prefix, None, 0.5, False), virtual=5)
+        lay_out(gpt2[1], "The movie", prefix, anchor=False, virtual=5)
         for prefix in (None, "Very positive:")
     )
     assert [row.boosts[0].positions for row in (plain, prefixed)] == [range(5), range(6, 9)]

@@ -9,6 +9,7 @@ from lapa2_ext import steer
 # Greedy continuations by the LaPA² authors' released code.
 REFERENCE = Path(__file__).parents[1] / "data" / "reference_greedy.jsonl"
 ROWS = [json.loads(line) for line in REFERENCE.read_text().splitlines()]
+ROWS = [row for row in ROWS if row["method"] == "prompt"]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['target']}-{row['alpha']}")

@@ -13,7 +13,7 @@ TEXT = '{"prompt": "café\u2028x", "id": "007"}\n\n{"prompt": ""}\n'
 def test_encodings_and_line_ends(tmp_path, encoding, newline):
     path = tmp_path / "in.jsonl"
     path.write_text(TEXT, encoding=encoding, newline=newline)
-    first, second = read_records(path, "prompt")
+    first, second = read_records(path, ("prompt",))
     assert first.fields == {"prompt": "café\u2028x", "id": "007"}
     assert (second.fields, second.place) == ({"prompt": ""}, f"{path}, line 3")
 
@@ -31,7 +31,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
 def test_a_broken_file_names_its_line(tmp_path, content, message):
     (tmp_path / "in.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        read_records(tmp_path / "in.jsonl", "prompt")
+        read_records(tmp_path / "in.jsonl", ("prompt",))
 
 
 def test_no_input_field_is_lost():

@@ -110,11 +110,10 @@ def assert_matches_oracle(model, out, prompts, boosts, **options):
 
 def number_tokenizer():
     """The text "5 17" is the tokens 5 and 17, and the start token is 1."""
-    words = Tokenizer(WordLevel({str(token): token for token in range(VOCABULARY)}, "0"))
+    names = ["0", "<s>", *map(str, range(2, VOCABULARY))]
+    words = Tokenizer(WordLevel({name: token for token, name in enumerate(names)}, "0"))
     words.pre_tokenizer = WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
-    tokenizer.bos_token = "1"
-    return tokenizer
+    return PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
 
 
 class Recorder(LogitsProcessor):

@@ -1,0 +1,57 @@
+"""Our safetensors files. Each records its kind and its format version, and nothing is pickled."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of any safetensors file."""
+    path.open("rb").close()  # its errors name the file, unlike the library's
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or not a safetensors file ({error})") from None
+
+
+@dataclass(frozen=True)
+class Format:
+    kind: str
+    version: int
+
+    def write(self, path: Path, tensors: dict[str, Tensor], **notes: Any) -> None:
+        """The file is replaced whole or not at all. Each note is stored as JSON."""
+        metadata = {name: json.dumps(note, ensure_ascii=False) for name, note in notes.items()}
+        metadata |= {"kind": self.kind, "format_version": str(self.version)}
+        plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        draft = path.with_name(f"{path.name}.partial")
+        try:
+            with draft.open("wb") as file:
+                file.write(save(plain, metadata))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def read(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors, metadata = read_safetensors(path)
+        if metadata.pop("kind", None) != self.kind:
+            raise ValueError(f"{path} is not a file of {self.kind}")
+        if (version := metadata.pop("format_version", None)) != str(self.version):
+            raise ValueError(
+                f"{path} has format version {version}, but this release reads {self.version}; "
+                "upgrade lapa2_ext"
+            )
+        try:
+            return tensors, {name: json.loads(note) for name, note in metadata.items()}
+        except json.JSONDecodeError:
+            raise ValueError(f"{path} is damaged: its metadata is not JSON") from None
