@@ -7,6 +7,7 @@ import typer
 
 from lapa2_ext.cli.doctor import doctor
 from lapa2_ext.cli.generate import generate
+from lapa2_ext.cli.train import train
 
 app = typer.Typer(
     help="Keep a prefix or system prompt in control of a long generation (LaPA²).",
@@ -16,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate)
+app.add_typer(train, name="train")
 app.command()(doctor)
 
 

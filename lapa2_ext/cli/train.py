@@ -1,0 +1,118 @@
+"""`lapa2 train`."""
+
+import hashlib
+import json
+import math
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from lapa2_ext.cli.common import DEFAULT_MODEL, DType, DTypeOption, load_model, require_extra
+from lapa2_ext.records.reader import Record, read_records
+from lapa2_ext.records.writer import require_writable
+
+train = Typer(help="Train on your own data.", no_args_is_help=True, rich_markup_mode=None)
+
+_MOST_LABELS = 64  # beyond, the column is hardly one of classes
+
+
+@train.command()
+def prefix(
+    data: Annotated[Path, Option(help="JSON Lines with 'text' and 'label' fields.")],
+    output: Annotated[Path, Option(help="The safetensors file to write.")],
+    model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
+    contrastive: Annotated[
+        bool, Option("--contrastive", help="Also teach each prefix to reject the others' texts.")
+    ] = False,
+    slots: Annotated[
+        int | None, Option(min=1, help="A prefix's length.  [default: 20; contrastive, 10]")
+    ] = None,
+    steps: Annotated[int, Option(min=1, help="Updates of the prefixes.")] = 120,
+    batch_size: Annotated[int, Option(min=1, help="Texts in a step.")] = 8,
+    max_tokens: Annotated[int, Option(min=2, help="Learn from this much of each text.")] = 64,
+    learning_rate: Annotated[float, Option(help="At its peak.")] = 1e-3,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
+    resume: Annotated[
+        bool, Option("--resume/--restart", help="What to do with an interrupted run.")
+    ] = True,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")] = "auto",
+    dtype: DTypeOption = DType.auto,
+) -> None:
+    """Learn one soft prefix for each label, with the model frozen."""
+    if not 0 < learning_rate < math.inf:
+        raise ValueError("--learning-rate must be above 0 and finite")
+    require_writable(output, overwrite)
+    pairs = [_text_and_label(record) for record in read_records(data, required=("text", "label"))]
+    labels = sorted({label for _, label in pairs})
+    if contrastive and len(labels) < 2:
+        raise ValueError(
+            f"--contrastive needs two labels or more, but {data} has only {labels[0]!r}"
+        )
+    if len(labels) > _MOST_LABELS:
+        raise ValueError(f"{data} has {len(labels)} different labels; the limit is {_MOST_LABELS}")
+    slots = slots or (10 if contrastive else 20)
+    require_extra("train", "accelerate")
+
+    import torch
+    from accelerate import Accelerator
+
+    from lapa2_ext.hf import models, soft
+    from lapa2_ext.hf.loading import choose_device
+    from lapa2_ext.hf.prefix_files import save_prefixes
+    from lapa2_ext.training import loop
+    from lapa2_ext.training.checkpoint import Checkpoint
+    from lapa2_ext.training.passages import Example, telling_passages
+    from lapa2_ext.training.prefix import PrefixLearner
+
+    accelerator = Accelerator(cpu=choose_device(device).type == "cpu")
+    if accelerator.num_processes > 1:
+        device = str(accelerator.device)
+    network, tokenizer = load_model(model, device, dtype)
+    if 1 + slots + max_tokens > (window := models.context_length(network) or math.inf):
+        raise ValueError(f"--slots and --max-tokens exceed the model's window of {window}")
+
+    encoded = tokenizer([text for text, _ in pairs], add_special_tokens=False, verbose=False)
+    examples = [
+        Example(ids, labels.index(label))
+        for ids, (_, label) in zip(encoded.input_ids, pairs, strict=True)
+        if len(ids) > 1
+    ]
+    if missing := set(labels) - {labels[example.label] for example in examples}:
+        raise ValueError(f"the label {min(missing)!r} has no text of two tokens or more")
+    if short := len(pairs) - len(examples):
+        warnings.warn(f"{short} texts of fewer than two tokens are left out", stacklevel=1)
+    examples = telling_passages(examples, tokenizer, max_tokens)
+
+    torch.manual_seed(seed)
+    learner = PrefixLearner(network, tokenizer, labels, slots, contrastive)
+    settings = loop.Settings(steps, batch_size, learning_rate, seed)
+    run = {"slots": slots, "contrastive": contrastive, "max_tokens": max_tokens, **vars(settings)}
+    run |= {"data": _digest(pairs), "model": _digest(soft.origin_of(network).weights)}
+    checkpoint = Checkpoint(output.with_name(f"{output.name}.checkpoint"), run)
+    if not resume:
+        checkpoint.path.unlink(missing_ok=True)
+    loop.train(accelerator, learner, examples, settings, checkpoint)
+    if accelerator.is_main_process:
+        save_prefixes(output, learner.prefixes())
+        checkpoint.path.unlink(missing_ok=True)
+        print(f"wrote {output}, with the labels {', '.join(labels)}", file=sys.stderr)
+    accelerator.end_training()
+
+
+def _text_and_label(record: Record) -> tuple[str, str]:
+    text, label = record.fields["text"], record.fields["label"]
+    if not isinstance(text, str):
+        raise ValueError(f"{record.place}: the text must be a string, not {text!r}")
+    if not isinstance(label, str | int) or not str(label).strip():
+        raise ValueError(
+            f"{record.place}: the label must be a word or a whole number, not {label!r}"
+        )
+    return text, label.strip() if isinstance(label, str) else json.dumps(label)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""One training loop, and the losses of what trains on it."""
