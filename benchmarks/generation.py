@@ -20,8 +20,8 @@ def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[...,
     sampling = {"do_sample": True, "top_k": 200, "num_return_sequences": rows}
     stock = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **sampling}
 
-    def steer(alpha: float = 0.5, **options: Any) -> object:
-        with lapa2_ext.steer(model, span=(1, 4), alpha=alpha):
+    def steer(**options: Any) -> object:
+        with lapa2_ext.steer(model, span=(1, 4)):
             return model.generate(**stock, **options)
 
     ours = functools.partial(lapa2_ext.generate, model, tokenizer, PROMPT, **sampling)

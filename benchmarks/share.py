@@ -28,7 +28,9 @@ def main() -> None:
     for name, prompt, prefix, system in CASES:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
-        request = Request(prompt, (prefix or system,), chat=bool(system), alpha=0, anchor=False)
+        request = Request(
+            prompt, (prefix or system,), chat=bool(system), alpha=0, anchor_alpha=None
+        )
         (row,) = Layout(tokenizer).row(request).branches
         span, ids = row.boosts[0].positions, torch.tensor([row.ids])
         for alpha in (0, 0.5):

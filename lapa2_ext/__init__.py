@@ -16,22 +16,29 @@ if TYPE_CHECKING:
         PrefixTuning,
         Prompt,
     )
+    from lapa2_ext.control.schedules import Constant, LengthAware, Schedule, ShareFloor
     from lapa2_ext.decoding.generate import generate
     from lapa2_ext.decoding.job import Result
+    from lapa2_ext.evaluation.evaluate import evaluate
     from lapa2_ext.hf.prefix_files import load_prefixes
     from lapa2_ext.hf.steer import steer
     from lapa2_ext.ops.attention import biased_attention
 
 __all__ = [
     "Air",
+    "Constant",
     "Contrastive",
+    "LengthAware",
     "Method",
     "Palette",
     "PreAdd",
     "PrefixTuning",
     "Prompt",
     "Result",
+    "Schedule",
+    "ShareFloor",
     "biased_attention",
+    "evaluate",
     "generate",
     "load_prefixes",
     "steer",
@@ -43,8 +50,10 @@ _MODULES = {
         ("Air", "Contrastive", "Method", "Palette", "PreAdd", "PrefixTuning", "Prompt"),
         "control.methods",
     ),
+    **dict.fromkeys(("Constant", "LengthAware", "Schedule", "ShareFloor"), "control.schedules"),
     "Result": "decoding.job",
     "biased_attention": "ops.attention",
+    "evaluate": "evaluation.evaluate",
     "generate": "decoding.generate",
     "load_prefixes": "hf.prefix_files",
     "steer": "hf.steer",

@@ -3,11 +3,15 @@
 import importlib.util
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from lapa2_ext.records.reader import Record, read_records
+
 DEFAULT_MODEL = "openai-community/gpt2"
+DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class DType(StrEnum):
@@ -18,15 +22,38 @@ class DType(StrEnum):
 
 
 DTypeOption = Annotated[DType, Option(help="auto is float32 on a CPU, else the checkpoint's.")]
+DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")]
+ModelOption = Annotated[
+    str | None,
+    Option(
+        help=f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}; "
+        f"with --system, {DEFAULT_CHAT_MODEL}]"
+    ),
+]
+OverwriteOption = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+PromptOption = Annotated[list[str] | None, Option(help="A text to continue. Repeatable.")]
+InputOption = Annotated[Path | None, Option("--input", help="JSON Lines with a 'prompt' field.")]
 
 
-def load_model(name: str, device: str, dtype: DType) -> tuple[Any, Any]:
+def prompt_records(prompts: list[str] | None, path: Path | None) -> list[Record]:
+    if path is not None and not prompts:
+        return read_records(path, required=("prompt",))
+    if prompts and path is None:
+        return [Record({"prompt": prompt}, place="") for prompt in prompts]
+    raise ValueError("give either --prompt or --input")
+
+
+def quieten_loading() -> None:
     from transformers.utils import logging
-
-    from lapa2_ext.hf.loading import choose_device, load
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
+
+
+def load_model(name: str, device: str, dtype: DType) -> tuple[Any, Any]:
+    from lapa2_ext.hf.loading import choose_device, load
+
+    quieten_loading()
     return load(name, choose_device(device), dtype.value)
 
 

@@ -7,29 +7,41 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from lapa2_ext.cli.common import DEFAULT_MODEL, DType, DTypeOption, load_model
+from lapa2_ext.cli.common import (
+    DEFAULT_CHAT_MODEL,
+    DEFAULT_MODEL,
+    DeviceOption,
+    DType,
+    DTypeOption,
+    InputOption,
+    ModelOption,
+    OverwriteOption,
+    PromptOption,
+    load_model,
+    prompt_records,
+)
 from lapa2_ext.cli.method_flags import MethodFlags, MethodName
 from lapa2_ext.control import values
-from lapa2_ext.records.reader import Record, read_records
+from lapa2_ext.records.reader import Record
 from lapa2_ext.records.writer import open_results, require_writable, with_input_fields
 
-DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+if TYPE_CHECKING:
+    from lapa2_ext.control.schedules import Schedule
+    from lapa2_ext.decoding.layout import Row
 
 _ROW_SETTINGS = ("prompt", "prefix", "system", "alpha")
 _RECORDED_OPTIONS = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
 
 
 def generate(
-    prompt: Annotated[list[str] | None, Option(help="A text to continue. Repeatable.")] = None,
-    input_path: Annotated[
-        Path | None, Option("--input", help="JSON Lines with a 'prompt' field.")
-    ] = None,
+    prompt: PromptOption = None,
+    input_path: InputOption = None,
     output: Annotated[Path | None, Option(help="Write the results here, as JSON Lines.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    overwrite: OverwriteOption = False,
     prefix: Annotated[
         list[str] | None, Option(help="The wanted attribute: goes before the prompt, boosted.")
     ] = None,
@@ -52,20 +64,23 @@ def generate(
         Path | None, Option(help="Soft prefixes from `lapa2 train prefix`, or a PEFT adapter.")
     ] = None,
     target: Annotated[str | None, Option(help="The wanted label among --prefixes.")] = None,
-    alpha: Annotated[
-        float | None, Option(help="LaPA²'s strength; 0 is off.  [default: 0.5]")
+    floor: Annotated[
+        float | None,
+        Option(help="Boost until the prefix has about this share.  [the default rule]"),
+    ] = None,
+    alpha: Annotated[float | None, Option(help="Use the paper's rule instead. 0 is off.")] = None,
+    bias: Annotated[float | None, Option(help="Use a constant bias instead.")] = None,
+    echo_guard: Annotated[
+        bool | None, Option(help="Keep the prefix from being recited.  [default: on with a floor]")
     ] = None,
     anchor: Annotated[bool, Option("--anchor", help="Boost the prompt as well.")] = False,
+    anchor_alpha: Annotated[
+        float | None, Option(help="Turns the anchor on.  [default: --alpha, or else 0.5]")
+    ] = None,
     reference_layout: Annotated[
         bool, Option("--reference-layout", help="Use the spans of the LaPA² authors' code.")
     ] = False,
-    model: Annotated[
-        str | None,
-        Option(
-            help=f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}; "
-            f"with --system, {DEFAULT_CHAT_MODEL}]"
-        ),
-    ] = None,
+    model: ModelOption = None,
     samples: Annotated[int, Option(min=1, help="Texts for each prompt.")] = 1,
     seed: Annotated[
         int | None, Option(min=0, max=2**63 - 1, help="Default: a random one, which is recorded.")
@@ -81,19 +96,18 @@ def generate(
     batch_size: Annotated[
         int | None, Option(min=1, help="Prompts at a time.  [default: as many as make 16 texts]")
     ] = None,
-    device: Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")] = "auto",
+    device: DeviceOption = "auto",
     dtype: DTypeOption = DType.auto,
 ) -> None:
     """Continue prompts while a prefix or system message keeps its hold.
 
     One text streams to the terminal. Several are written as JSON Lines.
     """
-    values.alpha(alpha)
     options = _sampling_options(greedy, samples, temperature=temperature, top_k=top_k, top_p=top_p)
     options["max_new_tokens"] = max_new_tokens
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
-    records = _records(prompt, input_path)
+    records = prompt_records(prompt, input_path)
     if output is not None:
         require_writable(output, overwrite)
     flags = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
@@ -105,18 +119,21 @@ def generate(
     from lapa2_ext.decoding.job import Job
     from lapa2_ext.decoding.layout import Request
 
+    schedule = _schedule(floor, alpha, bias, echo_guard)
     row_flags, requests = [], []
     for record in records:
         with _blaming(record):
             own = {name: value for name, value in record.fields.items() if value not in (None, "")}
             mine = flags.with_own(own.get("prefix"), own.get("system"))
-            branches, boost = tuple(mine.built.branches()), values.alpha(own.get("alpha", alpha))
-            row_flags.append(mine)
-            requests.append(
-                Request(record.fields["prompt"], branches, bool(mine.system), boost, anchor)
+            own_alpha = values.alpha(own.get("alpha", None if schedule.echo_guard else alpha))
+            anchored = values.anchor_alpha(
+                anchor, anchor_alpha, values.alpha(own.get("alpha", alpha))
             )
-    if alpha and not anchor and not any(any(request.prefixes) for request in requests):
-        warnings.warn("--alpha has no effect without --prefix or --system", stacklevel=1)
+            text, branches = record.fields["prompt"], tuple(mine.built.branches())
+            row_flags.append(mine)
+            requests.append(Request(text, branches, bool(mine.system), own_alpha, anchored))
+    if (alpha or floor or bias) and not anchor and not any(any(r.prefixes) for r in requests):
+        warnings.warn("there is nothing to boost without --prefix or --system", stacklevel=1)
 
     name = model or (DEFAULT_CHAT_MODEL if any(r.chat for r in requests) else DEFAULT_MODEL)
     network, tokenizer = load_model(name, device, dtype)
@@ -128,7 +145,9 @@ def generate(
             skip_special_tokens=True,
             clean_up_tokenization_spaces=False,
         )
-    job = Job(network, tokenizer, options, row_flags[0].built, reference_layout=reference_layout)
+    job = Job(
+        network, tokenizer, options, row_flags[0].built, schedule, reference_layout=reference_layout
+    )
     rows = []
     for record, request in zip(records, requests, strict=True):
         with _blaming(record):
@@ -136,7 +155,6 @@ def generate(
 
     seed = secrets.randbits(32) if seed is None else seed
     settings = {
-        "anchor": anchor,
         "reference_layout": reference_layout,
         "model": name,
         "dtype": str(network.dtype).removeprefix("torch."),
@@ -160,12 +178,37 @@ def generate(
             extra = {key: value for key, value in record.fields.items() if key not in _ROW_SETTINGS}
             for number, result in enumerate(results):
                 line = {"prompt": result.prompt, "text": result.text, "sample": number}
-                line |= (
-                    mine.fields() | {"alpha": row.request.alpha if row.boosted else 0.0} | settings
-                )
+                line |= mine.fields() | _boost_fields(row, schedule) | settings
                 if output is not None or not streams:
                     write(with_input_fields(line, extra))
             progress.advance(task, samples)
+
+
+def _schedule(
+    floor: float | None, alpha: float | None, bias: float | None, echo_guard: bool | None
+) -> "Schedule":
+    from lapa2_ext.control.schedules import Constant, LengthAware, ShareFloor
+
+    given = {"--floor": floor, "--alpha": alpha, "--bias": bias}
+    if len(flags := [flag for flag, value in given.items() if value is not None]) > 1:
+        raise ValueError(f"give {flags[0]} or {flags[1]}, not both")
+    if alpha is not None:
+        return LengthAware(alpha, bool(echo_guard))
+    if bias is not None:
+        return Constant(bias, bool(echo_guard))
+    return ShareFloor(
+        ShareFloor.floor if floor is None else floor, echo_guard=echo_guard is not False
+    )
+
+
+def _boost_fields(row: "Row", schedule: "Schedule") -> dict[str, Any]:
+    alpha, anchor_alpha = row.request.alpha if row.boosted else 0.0, row.request.anchor_alpha
+    return {
+        "alpha": alpha,
+        "schedule": {"name": type(schedule).__name__, **vars(schedule)} if alpha is None else None,
+        "anchor": anchor_alpha is not None,
+        "anchor_alpha": anchor_alpha,
+    }
 
 
 def _sampling_options(greedy: bool, samples: int, **given: float | None) -> dict[str, Any]:
@@ -180,14 +223,6 @@ def _sampling_options(greedy: bool, samples: int, **given: float | None) -> dict
     if not 0 < options.get("top_p", 1) <= 1:
         raise ValueError("--top-p must be above 0 and at most 1")
     return {**options, "do_sample": not greedy, "num_return_sequences": samples}
-
-
-def _records(prompts: list[str] | None, path: Path | None) -> list[Record]:
-    if path is not None and not prompts:
-        return read_records(path, required=("prompt",))
-    if prompts and path is None:
-        return [Record({"prompt": prompt}, place="") for prompt in prompts]
-    raise ValueError("give either --prompt or --input")
 
 
 @contextlib.contextmanager

@@ -10,7 +10,15 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from lapa2_ext.cli.common import DEFAULT_MODEL, DType, DTypeOption, load_model, require_extra
+from lapa2_ext.cli.common import (
+    DEFAULT_MODEL,
+    DeviceOption,
+    DType,
+    DTypeOption,
+    OverwriteOption,
+    load_model,
+    require_extra,
+)
 from lapa2_ext.records.reader import Record, read_records
 from lapa2_ext.records.writer import require_writable
 
@@ -38,8 +46,8 @@ def prefix(
     resume: Annotated[
         bool, Option("--resume/--restart", help="What to do with an interrupted run.")
     ] = True,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
-    device: Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")] = "auto",
+    overwrite: OverwriteOption = False,
+    device: DeviceOption = "auto",
     dtype: DTypeOption = DType.auto,
 ) -> None:
     """Learn one soft prefix for each label, with the model frozen."""

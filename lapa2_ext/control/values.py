@@ -31,8 +31,15 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
-def alpha(value: Any) -> float:
-    return DEFAULT_ALPHA if value is None else number("alpha", value)
+def alpha(value: Any) -> float | None:
+    return None if value is None else number("alpha", value)
+
+
+def anchor_alpha(anchor: bool, own: float | None, alpha: float | None) -> float | None:
+    """The alpha of a row's anchor: its own, else the row's, else the default. None if it is off."""
+    if not anchor and own is None:
+        return None
+    return next(number("anchor_alpha", x) for x in (own, alpha, DEFAULT_ALPHA) if x is not None)
 
 
 def text(name: str, value: Any) -> str | None:
@@ -41,7 +48,7 @@ def text(name: str, value: Any) -> str | None:
     raise ValueError(f"{name} must be a text that is not empty, not {value!r}")
 
 
-def alphas(value: Any) -> PerRow[float]:
+def alphas(value: Any) -> PerRow[float | None]:
     return _per_row("alpha", value, alpha)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lapa2_ext.control import values
+from lapa2_ext.control import schedules, values
 from lapa2_ext.control.methods import Method, Prompt, checked_branches
+from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.decoding.job import Job, Result
 from lapa2_ext.decoding.layout import Request
 
@@ -17,8 +18,10 @@ def generate(
     prefix: str | Sequence[str | None] | None = None,
     system: str | Sequence[str | None] | None = None,
     method: Method | None = None,
-    alpha: float | Sequence[float] | None = None,
+    alpha: float | Sequence[float | None] | None = None,
+    schedule: Schedule | None = None,
     anchor: bool | Sequence[bool] = False,
+    anchor_alpha: float | None = None,
     chat: bool = False,
     reference_layout: bool = False,
     layers: Iterable[int] | None = None,
@@ -34,8 +37,10 @@ def generate(
         prefix: a text to put before the prompt.
         system: a system message. The prompt is then the user's turn of a chat.
         method: a prefix method such as `Air(...)`, in the place of `prefix` or `system`.
-        alpha: the strength: 0 is off, and the default is 0.5.
+        alpha: use the paper's rule at this strength. 0 is off.
+        schedule: the rule for the bias if there is no alpha; by default `ShareFloor()`.
         anchor: boost the prompt as well.
+        anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         chat: make the prompt the user's turn, and each text prefix a system message.
         reference_layout: use the tokens and spans of the LaPA² authors' code.
         layers: the layers to bias, by number; all by default.
@@ -63,15 +68,24 @@ def generate(
             "chat=True makes them system messages"
         )
 
-    def request(prompt: str, prefix: str | None, system: str | None, *rest: Any) -> Request:
+    def request(
+        prompt: str, prefix: str | None, system: str | None, alpha: float | None, anchor: bool
+    ) -> Request:
         if prefix and system:
             raise ValueError("give a prefix or a system message, not both")
         own = prefix or system
-        return Request(prompt, (own,) if own else branches, chat or bool(system), *rest)
+        prefixes, own_alpha = (
+            (own,) if own else branches,
+            values.anchor_alpha(anchor, anchor_alpha, alpha),
+        )
+        return Request(prompt, prefixes, chat or bool(system), alpha, own_alpha)
 
     requests = list(
         map(request, prompts, *(setting.for_rows(len(prompts)) for setting in settings))
     )
-    job = Job(model, tokenizer, generation_options, method or plain, layers, reference_layout)
+    schedule = schedules.chosen(schedule, alpha)
+    job = Job(
+        model, tokenizer, generation_options, method or plain, schedule, layers, reference_layout
+    )
     rows = [job.lay_out(request) for request in requests]
     return [result for _, samples in job.run(rows, batch_size, seed) for result in samples]

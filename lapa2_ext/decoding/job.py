@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from lapa2_ext.control import methods
+from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.decoding import loop, stock
 from lapa2_ext.decoding.layout import Batch, Layout, Request, Row
 from lapa2_ext.decoding.options import with_defaults
 from lapa2_ext.decoding.sampling import Sampler
-from lapa2_ext.hf import call, decoder, models, rules, soft
+from lapa2_ext.hf import call, decoder, echo, models, rules, soft
 from lapa2_ext.hf.steer import require_unsteered
 
 _DEFAULT_BATCH_TEXTS = 16
@@ -40,6 +41,7 @@ class Job:
         tokenizer: Any,
         options: dict[str, Any],
         method: methods.Method,
+        schedule: Schedule,
         layers: Iterable[int] | None = None,
         reference_layout: bool = False,
     ) -> None:
@@ -47,6 +49,7 @@ class Job:
         models.require_decoder(self._model)
         require_unsteered(self._model)
         self._method, self._layers = method, models.chosen_layers(self._model, layers)
+        self._schedule = schedule
         joint = method._reference_joint if reference_layout else None
         self._layout = Layout(tokenizer, models.virtual_tokens(self._model), joint)
         self.options = with_defaults(self._model, options)
@@ -105,9 +108,13 @@ class Job:
         """The new tokens of each sample."""
         model, options, streamer = self._model, self.options, self.options.get("streamer")
         by_branch = zip(*(row.branches for row in rows), strict=True)
-        batch = Batch.of([*itertools.chain(*by_branch)], self._layout.virtual, model.device)
+        branches = [*itertools.chain(*by_branch)]
+        batch = Batch.of(branches, model.device, self._layout.virtual, self._schedule)
         # Logits processors, stopping criteria and streamers see the first branch.
-        shown = Batch.of([row.branches[0].without_filler() for row in rows], 0, model.device)
+        shown = Batch.of([row.branches[0].without_filler() for row in rows], model.device)
+        if self._schedule.echo_guard:
+            texts = [[b.scheduled_text for b in row.branches if b.scheduled_text] for row in rows]
+            options = options | echo.guarded(options, self._tokenizer, texts)
         try:
             if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(shown.ids.shape[1])):
                 return stock.decode(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.control.boosts import Boost, Boosts
+from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.hf import chat
 from lapa2_ext.hf.soft import Placed
@@ -19,13 +20,13 @@ class Request:
     prompt: str
     prefixes: tuple[Prefix | None, ...]  # one for each branch
     chat: bool  # a text prefix is the system message, and the prompt is the user's turn
-    alpha: float
-    anchor: bool
+    alpha: float | None  # None for the job's schedule
+    anchor_alpha: float | None  # None for no anchor
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
             raise ValueError(f"a prompt must be a text, not {self.prompt!r}")
-        if self.anchor and not self.prompt.strip():
+        if self.anchor_alpha is not None and not self.prompt.strip():
             raise ValueError("the anchor has nothing to boost: the prompt is empty")
         try:
             "".join(
@@ -40,6 +41,7 @@ class Branch:
     ids: list[int]  # with filler in the slots of a soft prefix, and without PEFT's virtual tokens
     boosts: list[Boost]  # their positions count both
     soft: tuple[int, SoftPrefix] | None = None  # with its first position
+    scheduled_text: Sequence[int] = ()  # the tokens of a text prefix that the schedule boosts
 
     def without_filler(self) -> "Branch":
         first, slots = (self.soft[0], self.soft[1].slots) if self.soft else (0, 0)
@@ -53,7 +55,7 @@ class Row:
 
     @property
     def boosted(self) -> bool:
-        return any(boost.alpha for branch in self.branches for boost in branch.boosts)
+        return any(boost.alpha != 0 for branch in self.branches for boost in branch.boosts)
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,11 @@ class Layout:
 
     def row(self, request: Request) -> Row:
         """The anchor goes on the branches without a prefix, or on all if each has one."""
-        has_base = None in request.prefixes
+        anchor, has_base = request.anchor_alpha is not None, None in request.prefixes
         return Row(
             request,
             [
-                self._branch(request, prefix, request.anchor and (prefix is None or not has_base))
+                self._branch(request, prefix, anchor and (prefix is None or not has_base))
                 for prefix in request.prefixes
             ],
         )
@@ -83,18 +85,22 @@ class Layout:
             ids, spans = (self._chat if request.chat else self._plain)(text, request.prompt, anchor)
         if not ids:
             raise ValueError("the prompt is empty, and this tokenizer has no start token")
+        span, prompt = spans[0], spans[1] if anchor else range(0)
+        guarded = ids[span.start : span.stop] if request.alpha is None else []
 
         soft = None
         if isinstance(prefix, SoftPrefix):
             at = int(prefix.after_start and ids[0] == self.tokenizer.bos_token_id)
             # The next token's logits need a real token to come from.
             ids = ids[:at] + ids[:1] * prefix.slots + (ids[at:] or ids)
-            spans = [range(at, at + prefix.slots), *(_shifted(s, prefix.slots) for s in spans)]
+            span, prompt = range(at, at + prefix.slots), _shifted(prompt, prefix.slots)
             soft = (at, prefix)
-        spans = [_shifted(span, self.virtual) for span in spans if span]
-        if self.virtual and prefix is None:
-            spans.insert(0, range(self.virtual))
-        return Branch(ids, [Boost(span, request.alpha) for span in spans], soft)
+        span = range(self.virtual) if prefix is None else _shifted(span, self.virtual)
+        boosts = (
+            Boost(span, request.alpha),
+            Boost(_shifted(prompt, self.virtual), request.anchor_alpha),
+        )
+        return Branch(ids, [boost for boost in boosts if boost.positions], soft, guarded)
 
     def _plain(self, prefix: str, prompt: str, anchor: bool) -> tuple[list[int], list[range]]:
         """Start token, prefix, a space unless one side has one, prompt."""
@@ -107,7 +113,7 @@ class Layout:
     def _chat(self, system: str, prompt: str, anchor: bool) -> tuple[list[int], list[range]]:
         ids = self._encode(chat.render(self.tokenizer, system or None, prompt))
         if not (system or anchor):
-            return ids, []
+            return ids, [range(0)]
         decoded, template = DecodedRow(self.tokenizer, ids), chat.Template.of(self.tokenizer)
         span = range(0)
         if system:
@@ -154,14 +160,20 @@ class Batch:
     soft: list[Placed]
 
     @classmethod
-    def of(cls, rows: Sequence[Branch], virtual: int, device: torch.device) -> "Batch":
+    def of(
+        cls,
+        rows: Sequence[Branch],
+        device: torch.device,
+        virtual: int = 0,
+        schedule: Schedule | None = None,
+    ) -> "Batch":
         width = max(len(row.ids) for row in rows)
         pads = [width - len(row.ids) for row in rows]
         # Padding repeats the row's first token, so a repetition penalty sees no foreign one.
         ids = [row.ids[:1] * pad + row.ids for row, pad in zip(rows, pads, strict=True)]
         real = torch.arange(width, device=device) >= torch.tensor(pads, device=device)[:, None]
         slots = torch.nn.functional.pad(real, (virtual, 0), value=True)
-        boosts = Boosts.of([row.boosts for row in rows], slots)
+        boosts = Boosts.of([row.boosts for row in rows], slots, schedule)
         soft = [
             Placed(index, pads[index] + row.soft[0], row.soft[1])
             for index, row in enumerate(rows)

@@ -4,6 +4,8 @@ A forward pass is biased only if it carries a `Step`. So guidance, a draft model
 that shares the config all pass through here unbiased.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +15,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from lapa2_ext.ops import pytorch
+from lapa2_ext.control.boosts import Feedback
+from lapa2_ext.ops import feedback, pytorch
 from lapa2_ext.ops.attention import biased_attention
+from lapa2_ext.ops.feedback import Rule
 
 NAME = "lapa2"  # transformers treats names that contain "flash" or "sdpa" specially
 STEP = "lapa2_step"  # the keyword of `forward` that carries the Step
@@ -33,6 +37,8 @@ class Step:
     layers: tuple[int, ...] | None
     decoding: bool  # the queries see what the last of them sees, cut causally
     wants_weights: bool
+    feedback: Feedback | None = None
+    layer_count: int = 1
     seen: list[tuple[int | None, int]] = field(default_factory=list)  # (layer, its keys)
     _placed: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -45,6 +51,14 @@ class Step:
             )
         if missed := set(self.layers or ()) - {layer for layer, _ in self.seen}:
             raise RuntimeError(f"layers {sorted(missed)} of {model_name} have no attention to bias")
+
+    def rule(self, layer: int | None, queries: slice = slice(None)) -> Rule | None:
+        """The closed loop of this layer, for some of the queries."""
+        if self.feedback is None or (self.layers is not None and layer not in self.layers):
+            return None
+        return functools.partial(
+            self.feedback.of(queries).bias, depth=(layer or 0) / self.layer_count
+        )
 
     def place(self, key: Tensor) -> tuple[Tensor, Tensor]:
         """The spans and the length among a layer's keys, on that layer's device.
@@ -92,21 +106,28 @@ def attention(
             spans, bias = spans[:, :0], bias[..., :0]
         if step.decoding and _suits_the_op(attention_mask, options):
             key_mask = None if attention_mask is None else attention_mask[:, 0, -1, : key.shape[2]]
-            out = biased_attention(
-                query,
-                key,
-                value,
-                spans=spans,
-                bias=bias,
-                key_mask=None if key_mask is None else key_mask.expand(len(query), -1),
-                kv_len=kv_len,
-                scale=options.get("scaling"),
-                softcap=options.get("softcap"),
-                sinks=options.get("s_aux"),
-            )
+            arguments: dict[str, Any] = {
+                "spans": spans,
+                "bias": bias,
+                "key_mask": None if key_mask is None else key_mask.expand(len(query), -1),
+                "kv_len": kv_len,
+                "scale": options.get("scaling"),
+                "softcap": options.get("softcap"),
+                "sinks": options.get("s_aux"),
+            }
+            if (rule := step.rule(layer)) is None:
+                out = biased_attention(query, key, value, **arguments, return_share=False)
+            else:
+                out = feedback.attend(query, key, value, rule, **arguments)
             return out.transpose(1, 2).contiguous(), None
-        offsets = pytorch.span_offsets(pytorch.span_members(spans, key.shape[2]), bias)
-        return _dense(module, query, key, value, attention_mask, offsets, options)
+        inside = pytorch.span_members(spans, key.shape[2])
+
+        def close_loop(weights: Tensor, queries: slice) -> Tensor:
+            rule = step.rule(layer, queries)
+            return weights if rule is None else feedback.reweigh(weights, inside[:, 0], rule)
+
+        offsets = pytorch.span_offsets(inside, bias)
+        return _dense(module, query, key, value, attention_mask, offsets, options, close_loop)
 
     if options.get("output_attentions") or options.get("softcap") or _has(options, "s_aux"):
         return _dense(module, query, key, value, attention_mask, None, options)
@@ -131,6 +152,7 @@ def _dense(
     mask: Tensor | None,
     offsets: Tensor | None,
     options: dict[str, Any],
+    adjust: Callable[[Tensor, slice], Tensor] = lambda weights, _: weights,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention under any mask, for what neither the op nor SDPA can express."""
     queries, keys = query.shape[2], key.shape[2]
@@ -154,6 +176,7 @@ def _dense(
             options.get("softcap"),
             options.get("s_aux"),
         )
+        weights = adjust(weights, part)
         if options.get("dropout"):
             weights = torch.nn.functional.dropout(weights, options["dropout"])
         outputs.append(pytorch.weigh_values(weights, value).transpose(1, 2))

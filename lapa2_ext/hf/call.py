@@ -51,6 +51,7 @@ class Call:
         virtual tokens, embeddings or tokens that only the cache holds."""
         self._name = type(models.base_of(model)).__name__
         self._config_wants_weights = models.text_config(model).output_attentions
+        self._layer_count = models.text_config(model).num_hidden_layers
         self._boosts, self._layers = boosts, layers
         self._prompt_slots, self._prompt_ids = prompt_slots, prompt_ids
         self._narrowest = min(filter(None, models.layer_windows(model)), default=None)
@@ -69,9 +70,10 @@ class Call:
 
         generated = max(sequence.shape[1] - self._prompt_ids, 0)  # a chunk of the prompt gives 0
         end = self._prompt_slots + generated
-        bias = None
+        bias = feedback = None
         if generated and not boosts.idle:
-            bias = boosts.bias(torch.arange(generated - queries + 1, generated + 1, device=device))
+            numbers = torch.arange(generated - queries + 1, generated + 1, device=device)
+            bias, feedback = boosts.bias(numbers), boosts.feedback(numbers)
             self._fading.warn_once(end)
         # Several queries share one key mask only while no window has begun to slide.
         one_mask = queries == 1 or self._narrowest is None or end <= self._narrowest
@@ -82,6 +84,8 @@ class Call:
             layers=self._layers,
             decoding=one_mask and queries <= generated,
             wants_weights=bool(inputs.get("output_attentions", self._config_wants_weights)),
+            feedback=feedback,
+            layer_count=self._layer_count,
         )
         self._last = (step, end)
         return step

@@ -68,6 +68,7 @@ class Decoder:
     ) -> None:
         """`real` is bool [prompts, width], False on padding. Each prompt becomes `copies` rows."""
         self._model, self._layers = models.base_of(model), layers
+        self._layer_count = models.text_config(model).num_hidden_layers
         self._real, self._copies = real, copies
         self._boosts = boosts.repeat(copies)
         # The last new token is never fed back. The causal mask hides the slots still to come.
@@ -102,6 +103,8 @@ class Decoder:
             layers=self._layers,
             decoding=True,
             wants_weights=False,
+            feedback=boosts.feedback(generated),
+            layer_count=self._layer_count,
         )
         positions = boosts.prompt_length + generated - 1
         return self._forward(

@@ -3,7 +3,12 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -17,7 +22,9 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
-def load(name: str, device: torch.device, dtype: str = "auto") -> tuple[Any, Any]:
+def load(
+    name: str, device: torch.device, dtype: str = "auto", kind: Any = AutoModelForCausalLM
+) -> tuple[Any, Any]:
     """The model and its tokenizer. "auto" is float32 on a CPU, else the checkpoint's."""
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
@@ -30,14 +37,23 @@ def load(name: str, device: torch.device, dtype: str = "auto") -> tuple[Any, Any
         ) from error
     except ValueError as error:
         raise ValueError(f"model {name!r} cannot be loaded: {_first_line(error)}") from error
-    if config.is_encoder_decoder:
+    if config.is_encoder_decoder and kind is AutoModelForCausalLM:
         raise ValueError(f"model {name!r} is an encoder-decoder; LaPA² needs a decoder-only one")
+    tokenizer = load_tokenizer(name)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
     except Exception as error:  # each file format has exceptions of its own
         raise ValueError(f"model {name!r} cannot be loaded: {_first_line(error)}") from error
+    if report["missing_keys"] and kind is AutoModelForSequenceClassification:
+        raise ValueError(f"model {name!r} is not a classifier: its head would be random")
     return model.to(device).eval(), tokenizer
+
+
+def load_tokenizer(name: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ValueError(f"tokenizer {name!r} cannot be loaded: {_first_line(error)}") from error
 
 
 def _first_line(error: BaseException) -> str:

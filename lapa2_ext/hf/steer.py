@@ -7,10 +7,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import torch
 from transformers import GenerationMixin
 
-from lapa2_ext.control import values
-from lapa2_ext.hf import call, models, patches
+from lapa2_ext.control import schedules, values
+from lapa2_ext.control.boosts import Boosts
+from lapa2_ext.control.schedules import Schedule
+from lapa2_ext.hf import call, echo, models, patches
 from lapa2_ext.hf.attention import STEP
 from lapa2_ext.hf.targets import Prompts, Targets
 
@@ -27,8 +30,10 @@ def steer(
     *,
     prefix: str | Sequence[str | None] | None = None,
     span: tuple[int, int] | Sequence[tuple[int, int] | None] | None = None,
-    alpha: float | Sequence[float] | None = None,
+    alpha: float | Sequence[float | None] | None = None,
+    schedule: Schedule | None = None,
     anchor: bool | Sequence[bool] = False,
+    anchor_alpha: float | None = None,
     layers: Iterable[int] | None = None,
 ) -> Iterator[None]:
     """Within this block, `model.generate` keeps its attention on a part of the prompt.
@@ -41,8 +46,10 @@ def steer(
         tokenizer: needed to find a prefix or a system message.
         prefix: a text that each row contains.
         span: token positions (start, stop), half-open, with padding not counted.
-        alpha: the strength: 0 is off, and the default is 0.5.
+        alpha: use the paper's rule at this strength. 0 is off.
+        schedule: the rule for the bias if there is no alpha; by default `ShareFloor()`.
         anchor: boost the prompt as well: what follows the span, or a chat's last user message.
+        anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         layers: the layers to bias, by number; all by default.
     """
     model = models.without_compile(model)
@@ -65,12 +72,14 @@ def steer(
         span=None if span is None else values.spans(span),
         alpha=values.alphas(alpha),
         anchor=values.flags("anchor", anchor),
+        anchor_alpha=None if anchor_alpha is None else values.number("anchor_alpha", anchor_alpha),
     )
+    schedule = schedules.chosen(schedule, alpha)
     chosen = models.chosen_layers(model, layers)
 
     with (
         _exclusive(model),
-        patches.shadowed(model, "generate", _steered_generate(model, targets, chosen)),
+        patches.shadowed(model, "generate", _steered_generate(model, targets, schedule, chosen)),
         patches.shadowed(model, "generate_batch", _refuse_continuous_batching),
         models.base_of(model).register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True),
     ):
@@ -95,29 +104,40 @@ def _exclusive(model: Any) -> Iterator[None]:
 
 
 def _steered_generate(
-    model: Any, targets: Targets, layers: tuple[int, ...] | None
+    model: Any, targets: Targets, schedule: Schedule, layers: tuple[int, ...] | None
 ) -> Callable[..., Any]:
     """It needs nothing from the block, so a thread that outlives the block stays steered."""
     stock = model.generate
 
     def plan(options: dict[str, Any]) -> call.Call:
+        """It adds the echo guard to `options`."""
         call.require_supported(model, options)
         prompts, virtual = Prompts.of(model, options), models.virtual_tokens(model)
+        rows = targets.boosts(prompts, virtual)
+        if schedule.echo_guard:
+            texts = [
+                [prompts.ids_at(row, b.positions, virtual) for b in boosts if b.alpha is None]
+                for row, boosts in enumerate(rows)
+            ]
+            options |= echo.guarded(options, targets.tokenizer, texts)
+        real = torch.nn.functional.pad(prompts.real, (virtual, 0), value=True)
         return call.Call(
             model,
-            targets.boosts(prompts, virtual, model.device),
+            Boosts.of(rows, real.to(model.device), schedule),
             layers,
-            prompt_slots=virtual + prompts.real.shape[1],
+            prompt_slots=real.shape[1],
             prompt_ids=0 if prompts.ids is None else prompts.ids.shape[1],
         )
 
     @functools.wraps(stock)
     def generate(*args: Any, **kwargs: Any) -> Any:
-        options = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+        positional = dict(zip(_POSITIONAL, args, strict=False))
+        options = positional | kwargs
         try:
             # A call from within a call is the model drafting for itself, and gets no bias.
             with call.running(model, None if call.is_running(model) else plan(options)):
-                return stock(*args, **kwargs)
+                named = {name: options[name] for name in options if name not in positional}
+                return stock(*(options[name] for name in positional), **kwargs | named)
         except Exception:
             if (streamer := options.get("streamer")) is not None:
                 streamer.end()  # or its reader in another thread would wait for ever

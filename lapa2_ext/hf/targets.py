@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapa2_ext.control.boosts import Boost, Boosts
+from lapa2_ext.control import values
+from lapa2_ext.control.boosts import Boost
 from lapa2_ext.control.values import PerRow
 from lapa2_ext.hf import models
 from lapa2_ext.hf.chat import Template
@@ -54,6 +55,14 @@ class Prompts:
             raise ValueError("a text cannot be found in inputs_embeds; pass span= instead")
         return self.ids[row][self.real[row, -self.ids.shape[1] :].to(self.ids.device)].tolist()
 
+    def ids_at(self, row: int, positions: range, virtual: int) -> list[int]:
+        """No tokens, if the positions are virtual, or only embeddings or a cache hold them."""
+        if self.ids is None or not self.ids.shape[1]:
+            return []
+        ids = self.known_ids(row)
+        first = positions.start - virtual - (int(self.real[row].sum()) - len(ids))
+        return ids[first : first + len(positions)] if first >= 0 else []
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -62,23 +71,26 @@ class Targets:
     tokenizer: Any
     prefix: PerRow[str | None] | None
     span: PerRow[range | None] | None
-    alpha: PerRow[float]
+    alpha: PerRow[float | None]
     anchor: PerRow[bool]
+    anchor_alpha: float | None
 
-    def boosts(self, prompts: Prompts, virtual: int, device: torch.device) -> Boosts:
+    def boosts(self, prompts: Prompts, virtual: int) -> list[list[Boost]]:
         """PEFT lays a row out as `virtual` tokens, padding, text."""
         count = len(prompts.real)
         rows = []
         for row, (alpha, anchor) in enumerate(
             zip(self.alpha.for_rows(count), self.anchor.for_rows(count), strict=True)
         ):
-            target, prompt = self._locate(prompts, row, virtual)
-            if anchor and not prompt:
-                raise ValueError(f"row {row} has no prompt after its span for the anchor to boost")
-            spans = [span for span in (target, prompt if anchor else None) if span]
-            rows.append([Boost(range(s.start + virtual, s.stop + virtual), alpha) for s in spans])
-        real = torch.nn.functional.pad(prompts.real, (virtual, 0), value=True)
-        return Boosts.of(rows, real.to(device))
+            target, prompt = (_shifted(s, virtual) for s in self._locate(prompts, row, virtual))
+            rows.append([Boost(target, alpha)] if target else [])
+            if (own := values.anchor_alpha(anchor, self.anchor_alpha, alpha)) is not None:
+                if not prompt:
+                    raise ValueError(
+                        f"row {row} has no prompt after its span for the anchor to boost"
+                    )
+                rows[-1].append(Boost(prompt, own))
+        return rows
 
     def _locate(
         self, prompts: Prompts, row: int, virtual: int

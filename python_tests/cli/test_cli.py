@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from lapa2_ext import generate
+from lapa2_ext import ShareFloor, generate
 
 GENERATE = ["generate", "--model", "distilbert/distilgpt2", "--max-new-tokens", "8"]
 POSITIVE = [*GENERATE, "--prefix", "Very positive:"]
@@ -29,8 +29,10 @@ def test_one_prompt_streams_and_is_recorded(lapa2, distilgpt2, tmp_path):
             "prefix": "Very positive:",
             "system": None,
             "reference_layout": False,
-            "alpha": 0.5,
+            "alpha": None,
+            "schedule": {"name": "ShareFloor", **vars(ShareFloor())},
             "anchor": False,
+            "anchor_alpha": None,
             "model": "distilbert/distilgpt2",
             "dtype": "float32",
             "seed": 3,
@@ -57,7 +59,7 @@ def test_a_file_keeps_its_order_fields_and_own_settings(lapa2, distilgpt2, tmp_p
         *distilgpt2,
         [record["prompt"] for record in records],
         prefix=["Very positive:", "Very negative:", "Very positive:"],
-        alpha=[0.5, 2, 0.5],
+        alpha=[None, 2, None],
         do_sample=False,
         max_new_tokens=8,
     )

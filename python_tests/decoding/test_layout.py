@@ -4,7 +4,9 @@ from lapa2_ext.decoding.layout import Layout, Request
 
 
 def lay_out(tokenizer, prompt, prefix=None, system=None, anchor=True, virtual=0):
-    request = Request(prompt, (prefix or system,), bool(system), alpha=0.5, anchor=anchor)
+    request = Request(
+        prompt, (prefix or system,), bool(system), alpha=0.5, anchor_alpha=0.5 if anchor else None
+    )
     return Layout(tokenizer, virtual).row(request).branches[0]
 
 

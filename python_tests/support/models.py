@@ -56,10 +56,12 @@ def left_padded(rows):
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def oracle(model, tokens, prompt_length, boosts, layers=None, virtual=0, **inputs):
+def oracle(model, tokens, prompt_length, boosts, layers=None, virtual=0, loop=None, **inputs):
     """The stock eager model on one unpadded row, with no cache and a hand-built 4D mask.
 
     `boosts` lists (start, stop, alpha). Positions count the `virtual` tokens of a PEFT adapter.
+    `loop` is (start, stop, rule), and rule(layer, share, lengths) gives a further bias. Each layer
+    then runs twice: once to find the share [heads, queries], and once with that bias.
     """
     model = copy.deepcopy(model)
     model.set_attn_implementation("eager")
@@ -79,8 +81,18 @@ def oracle(model, tokens, prompt_length, boosts, layers=None, virtual=0, **input
 
     def substitute(module, args, kwargs):
         queries = (args[0] if args else kwargs["hidden_states"]).shape[1]
-        return args, {**kwargs, "attention_mask": mask_of(module.layer_idx)[:, :, -queries:]}
+        kwargs = {**kwargs, "attention_mask": mask_of(module.layer_idx)[:, :, -queries:]}
+        if loop:
+            start, stop, rule = loop
+            share = module.forward(*args, **kwargs)[1][0, :, prompt_length:, start:stop].sum(-1)
+            bias = rule(module.layer_idx, share, torch.arange(prompt_length, total) + 1)
+            mask = kwargs["attention_mask"].repeat(1, len(share), 1, 1)
+            mask[0, :, prompt_length:, start:stop] += bias.clamp(max=99)[..., None]
+            kwargs["attention_mask"] = mask
+        return args, kwargs
 
+    if loop:
+        inputs["use_cache"] = False
     for module in model.modules():
         if type(module).__name__.endswith("Attention"):
             module.register_forward_pre_hook(substitute, with_kwargs=True)

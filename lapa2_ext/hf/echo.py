@@ -1,0 +1,71 @@
+"""The echo guard: a logits processor that stops a model from reciting a boosted text.
+
+Attention on a text invites copying it. The guard bans only the token that would complete the text's
+opening, so a model can still quote a name, a number or a sign-off from further on.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+_OPENING_TOKENS = 4
+_SPELLINGS = 9  # a token, and it in four cases with and without a space
+_ANY = -1
+_PENALTY = 1e4  # finite, so that a constraint which leaves no other token still wins
+
+
+class EchoGuard:
+    def __init__(self, tokenizer: Any, rows: Sequence[Sequence[Sequence[int]]]) -> None:
+        """`rows` has the tokens of each row's texts. Without a tokenizer, their case must match."""
+        openings = [[_opening(tokenizer, ids) for ids in texts] for texts in rows]
+        shape = (len(rows), max(map(len, rows)), _OPENING_TOKENS, _SPELLINGS)
+        self._table = torch.full(shape, _ANY, device="cpu")
+        for row, texts in enumerate(openings):
+            for text, opening in enumerate(texts):
+                for place, token in enumerate(opening, start=-len(opening)):
+                    self._table[row, text, place] = torch.tensor(_spellings(tokenizer, token))
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        self._table = self._table.to(ids.device)
+        table = self._table.repeat_interleave(len(ids) // len(self._table), dim=0)
+        heads, banned = table[:, :, :-1], table[:, :, -1]
+        last = torch.nn.functional.pad(
+            ids[:, 1 - _OPENING_TOKENS :], (_OPENING_TOKENS, 0), value=_ANY
+        )
+        last = last[:, None, 1 - _OPENING_TOKENS :, None]
+        begun = ((heads == last) | (heads == _ANY)).any(dim=3).all(dim=2, keepdim=True)
+        hit = (begun & (banned != _ANY)).flatten(1)
+        banned = banned.flatten(1).clamp(min=0)
+        return scores.scatter_reduce(1, banned, scores.gather(1, banned) - _PENALTY * hit, "amin")
+
+
+def _opening(tokenizer: Any, ids: Sequence[int]) -> list[int]:
+    """Without the punctuation at its end, but never a single token: that would ban a word."""
+    opening = list(ids[:_OPENING_TOKENS])
+    while (
+        tokenizer and len(opening) > 2 and not any(map(str.isalnum, tokenizer.decode(opening[-1:])))
+    ):
+        opening.pop()
+    return opening if len(opening) > 1 else []
+
+
+def _spellings(tokenizer: Any, token: int) -> list[int]:
+    word = "" if tokenizer is None else tokenizer.decode([token]).strip()
+    cases = (word, word.lower(), word.capitalize(), word.upper()) if word else ()
+    texts = [space + case for case in cases for space in ("", " ")]
+    encoded = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    found = [ids[0] for ids in encoded if len(ids) == 1]
+    return found + [token] * (_SPELLINGS - len(found))
+
+
+def guarded(
+    options: dict[str, Any], tokenizer: Any, rows: Sequence[Sequence[Sequence[int]]]
+) -> dict[str, Any]:
+    """What to change in the options of `generate()`, so that these texts are guarded."""
+    if not any(rows):
+        return {}
+    theirs = options.get("logits_processor") or ()
+    return {"logits_processor": LogitsProcessorList([*theirs, EchoGuard(tokenizer, rows)])}
