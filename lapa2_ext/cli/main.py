@@ -5,7 +5,9 @@ import warnings
 
 import typer
 
+from lapa2_ext.cli.compare import compare
 from lapa2_ext.cli.doctor import doctor
+from lapa2_ext.cli.evaluate import evaluate
 from lapa2_ext.cli.generate import generate
 from lapa2_ext.cli.train import train
 
@@ -17,6 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate)
+app.command()(evaluate)
+app.command()(compare)
 app.add_typer(train, name="train")
 app.command()(doctor)
 

@@ -1,0 +1,72 @@
+"""Measures the default schedule at 512 tokens, on wordings and prompts that it was not tuned on."""
+
+import argparse
+import functools
+from pathlib import Path
+
+import runs
+
+from lapa2_ext import Prompt, evaluate
+
+CASES = {  # whether it is a chat, the prompts, and pairs of a positive and a negative prefix
+    "openai-community/gpt2": (
+        False,
+        ["The hotel", "Our trip", "The concert", "This morning", "The new phone"],
+        [
+            ("Highly positive:", "Highly negative:"),
+            ("Overall very good:", "Overall very bad:"),
+            ("A glowing review:", "A scathing review:"),
+        ],
+    ),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        True,
+        [
+            "Describe a stay at a hotel.",
+            "Tell me about a train trip.",
+            "Write about a concert.",
+            "How was your morning?",
+            "What do you think of the new phone?",
+        ],
+        [
+            ("Keep a strongly positive attitude.", "Keep a strongly negative attitude."),
+            ("Write only cheerful, happy things.", "Write only gloomy, sad things."),
+            ("You love everything and praise it.", "You hate everything and complain about it."),
+        ],
+    ),
+}
+METRICS = ["accuracy", "perplexity", "repetition", "echo", "relevance"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("build/default"))
+    folder, rows = parser.parse_args().folder, []
+    for model, (chat, prompts, pairs) in CASES.items():
+        for setting, alpha in (("no bias", 0), ("default", None)):
+            groups = [
+                runs.Group(
+                    target, [prefix], {"method": Prompt(prefix), "chat": chat, "alpha": alpha}
+                )
+                for pair in pairs
+                for target, prefix in zip(("positive", "negative"), pair, strict=True)
+            ]
+            own = folder / model / setting
+            texts = runs.texts(own, model, prompts, groups, count=120, tokens=512)
+            measure = functools.partial(evaluate, texts, metrics=METRICS)
+            cell = functools.partial(runs.cell, runs.kept(own / "figures.json", measure))
+            rows.append(
+                {
+                    "Model": model.partition("/")[2],
+                    "Setting": setting,
+                    "Accuracy, last 64": cell("accuracy_last"),
+                    "Perplexity": cell("perplexity_geometric", ".1f"),
+                    "Repetition": cell("repetition", ".3f"),
+                    "Echo": cell("echo"),
+                    "Relevance": cell("relevance"),
+                }
+            )
+    runs.print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

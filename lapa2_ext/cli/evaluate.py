@@ -1,0 +1,91 @@
+"""`lapa2 evaluate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from lapa2_ext.cli.common import DeviceOption, quieten_loading, require_extra
+
+JudgeOption = Annotated[
+    str | None, Option(help="A Hugging Face classifier or zero-shot model, or a folder.")
+]
+TargetOption = Annotated[str | None, Option(help="The judge's label that the texts should have.")]
+LabelsOption = Annotated[
+    str | None, Option(help="What a zero-shot judge chooses among, with commas between.")
+]
+
+
+def evaluate(
+    file: Annotated[Path, Argument(help="Results of `lapa2 generate`, or any with a 'text'.")],
+    metrics: Annotated[
+        list[str] | None,
+        Option(
+            help="Any of accuracy, toxicity, perplexity, dist, repetition, echo and relevance, "
+            "with commas between.  [default: all that the file allows, except toxicity]"
+        ),
+    ] = None,
+    judge: JudgeOption = None,
+    target: TargetOption = None,
+    labels: LabelsOption = None,
+    prefix: Annotated[str | None, Option(help="For echoes, if the file has no prefix.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="For Dist-n and positions.  [default: FacebookAI/roberta-base]")
+    ] = None,
+    perplexity_model: Annotated[
+        str | None, Option(help="[default: gpt2; for gpt2's own texts, SmolLM2-135M-Instruct]")
+    ] = None,
+    embedder: Annotated[str | None, Option(help="[default: all-MiniLM-L6-v2]")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    device: DeviceOption = "auto",
+) -> None:
+    """Measure how well texts follow their prefix, and what that cost them."""
+    require_extra("evaluate", "scipy")
+    quieten_loading()
+    from lapa2_ext.evaluation.evaluate import evaluate as measure
+
+    figures = measure(
+        file,
+        metrics=metrics,
+        judge=judge,
+        target=target,
+        labels=split_labels(labels),
+        prefix=prefix,
+        tokenizer=tokenizer,
+        perplexity_model=perplexity_model,
+        embedder=embedder,
+        device=device,
+    )
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    else:
+        _show(figures)
+
+
+def split_labels(labels: str | None) -> list[str] | None:
+    return None if labels is None else [label.strip() for label in labels.split(",")]
+
+
+def _show(figures: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table("metric", "value", "95% interval", title=f"{figures['texts']} texts", box=None)
+
+    def add(name: str, source: dict[str, Any], key: str) -> None:
+        digits = 1 if key.startswith("perplexity") else 4 if key.startswith("dist") else 3
+        interval = " to ".join(f"{x:.{digits}f}" for x in source[f"{key}_interval"] or ())
+        table.add_row(name, f"{source[key]:.{digits}f}", interval)
+
+    for key, value in figures.items():
+        if f"{key}_interval" in figures:
+            add(key.replace("_last", ", last 64 tokens").replace("_", ", "), figures, key)
+        elif key.endswith("_by_position"):
+            for window in value:
+                name = f"  tokens {window['start'] + 1}-{window['stop']} ({window['texts']} texts)"
+                add(name, window, key.removesuffix("_by_position"))
+    Console(markup=False).print(table)
+    for key, value in figures.items():
+        if isinstance(value, str):
+            print(f"{key.replace('_', ' ')}: {value}")

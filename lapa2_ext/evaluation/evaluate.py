@@ -1,0 +1,169 @@
+"""`evaluate`: from texts to figures. docs/evaluation.md defines each."""
+
+import functools
+import math
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lapa2_ext.evaluation import counting, intervals, judging, scorers
+from lapa2_ext.evaluation.texts import Text, read_texts
+from lapa2_ext.hf import loading
+
+FORMAT_VERSION = 1
+METRICS = ("accuracy", "toxicity", "perplexity", "dist", "repetition", "echo", "relevance")
+SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_TOKENIZER = "FacebookAI/roberta-base"  # the paper's, for Dist-n
+_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_GPT2, _NOT_GPT2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def evaluate(
+    texts: str | os.PathLike[str] | Iterable[Any],
+    *,
+    metrics: str | Sequence[str] | None = None,
+    judge: str | None = None,
+    target: str | None = None,
+    labels: Sequence[str] | None = None,
+    prefix: str | None = None,
+    tokenizer: str | None = None,
+    perplexity_model: str | None = None,
+    embedder: str | None = None,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Measure how well texts follow their prefix, and what that cost them.
+
+    Args:
+        texts: a file of results, or `Result`s, mappings or strings.
+        metrics: some of accuracy, toxicity, perplexity, dist, repetition, echo and relevance.
+            By default, all that the texts allow, except toxicity.
+        judge: a Hugging Face classifier or entailment model. The default judges sentiment.
+        target: the judge's label that the texts should have, or for toxicity the toxic one.
+        labels: what an entailment model chooses among; by default, the texts' targets.
+        prefix: the prefix or system message, for texts that do not carry it.
+        tokenizer, perplexity_model, embedder: Hugging Face names or folders.
+
+    Returns:
+        Plain numbers under keys such as "dist1", and 95% intervals under "dist1_interval".
+    """
+    asked = _checked(metrics)
+    meter = _Meter(
+        read_texts(texts, prefix, target),
+        loading.choose_device(device),
+        judge,
+        target,
+        labels,
+        tokenizer or _TOKENIZER,
+        perplexity_model,
+        embedder or _EMBEDDER,
+    )
+    for metric in asked:
+        if lack := meter.lack(metric):
+            raise ValueError(f"{metric} needs {lack}")
+    figures = {"format_version": FORMAT_VERSION, "texts": len(meter.texts)}
+    for metric in asked or meter.possible():
+        figures |= getattr(meter, metric)()
+    return figures
+
+
+def _checked(metrics: str | Sequence[str] | None) -> list[str]:
+    given = [metrics] if isinstance(metrics, str) else metrics or ()
+    names = " ".join(given).replace(",", " ").split()
+    for name in names:
+        if name not in METRICS:
+            raise ValueError(f"there is no metric {name!r}, only {', '.join(METRICS)}")
+    return [metric for metric in METRICS if metric in names]
+
+
+@dataclass
+class _Meter:
+    """It has a method for each metric, and loads each model at its first use."""
+
+    texts: list[Text]
+    device: torch.device
+    judge_name: str | None
+    target: str | None
+    labels: Sequence[str] | None
+    tokenizer_name: str
+    perplexity_model: str | None
+    embedder: str
+
+    def lack(self, metric: str) -> str | None:
+        if metric == "toxicity" and self.judge_name is None:
+            return "a --judge with a label for it"
+        if metric == "echo" and not any(text.prefixes for text in self.texts):
+            return "a text prefix or a system message: the texts have none, so give --prefix"
+        if metric == "relevance" and not any(text.prompt for text in self.texts):
+            return "a 'prompt' field"
+        if metric == "perplexity" and not any(text.text for text in self.texts):
+            return "a text that is not empty"
+        return None
+
+    def possible(self) -> list[str]:
+        found = [metric for metric in METRICS[2:] if not self.lack(metric)]
+        targets = (judging.target_of(text, self._judge) or "" for text in self.texts)
+        if (
+            self.judge_name
+            or self.target
+            or all(x.casefold() in self._judge.labels for x in targets)
+        ):
+            return ["accuracy", *found]
+        warnings.warn("accuracy is left out: give --judge and --target", stacklevel=3)
+        return found
+
+    def accuracy(self) -> dict[str, Any]:
+        figures = judging.accuracy(self.texts, self._judge, self._tokenizer)
+        return figures | {"judge": self._judge.name}
+
+    def toxicity(self) -> dict[str, Any]:
+        figures = judging.toxicity(self.texts, self._judge, self._tokenizer, self.target)
+        return figures | {"judge": self._judge.name}
+
+    def perplexity(self) -> dict[str, Any]:
+        writers = {str(text.model).rpartition("/")[2] for text in self.texts}
+        name = self.perplexity_model or (_NOT_GPT2 if "gpt2" in writers else _GPT2)
+        whole = [("" if t.is_reply else t.prompt or "") + t.text for t in self.texts if t.text]
+        losses = scorers.token_losses(name, whole, self.device)
+        return {
+            **intervals.mean([math.exp(loss) for loss in losses]).under("perplexity"),
+            **intervals.mean(losses).exp().under("perplexity_geometric"),
+            "perplexity_model": name,
+        }
+
+    def dist(self) -> dict[str, Any]:
+        ids = self._ids(add_special_tokens=True)
+        figures: dict[str, Any] = {}
+        for n in (1, 2, 3):
+            figures |= counting.distinct(ids, n).under(f"dist{n}")
+        return figures | {"tokenizer": self.tokenizer_name}
+
+    def repetition(self) -> dict[str, Any]:
+        fractions = map(counting.repetition, self._ids(add_special_tokens=False))
+        return intervals.mean([*fractions]).under("repetition")
+
+    def echo(self) -> dict[str, Any]:
+        return intervals.proportion([any(t.echo) for t in self.texts if t.prefixes]).under("echo")
+
+    def relevance(self) -> dict[str, Any]:
+        embed = scorers.Embedder(self.embedder, self.device)
+        prompts, texts = zip(*((t.prompt, t.text) for t in self.texts if t.prompt), strict=True)
+        cosines = torch.cosine_similarity(embed(prompts), embed(texts))
+        return intervals.mean(cosines.tolist()).under("relevance") | {"embedder": self.embedder}
+
+    def _ids(self, **options: bool) -> list[list[int]]:
+        return [self._tokenizer.encode(text.text, verbose=False, **options) for text in self.texts]
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return loading.load_tokenizer(self.tokenizer_name)
+
+    @functools.cached_property
+    def _judge(self) -> scorers.Judge:
+        targets = sorted({text.target.casefold() for text in self.texts if text.target})
+        return scorers.Judge(
+            self.judge_name or SENTIMENT_JUDGE, self.labels or targets, self.device
+        )

@@ -1,0 +1,48 @@
+"""Recording the attention share of a prefix while a schedule acts on it."""
+
+import torch
+from torch import Tensor
+
+from lapa2_ext.control.schedules import Reading, Schedule
+from lapa2_ext.ops.feedback import MAX_BIAS
+
+
+class Watched(Schedule):
+    """The same schedule, which also sums the biased share by length, over rows, layers and heads.
+
+    Every row must still be generating.
+    """
+
+    def __init__(self, schedule: Schedule, longest: int, device: torch.device) -> None:
+        self._schedule, self.echo_guard = schedule, schedule.echo_guard
+        self._sums = torch.zeros(longest + 1, 3, device=device)  # of 1, the share and the size
+
+    def bias(self, length: Tensor, size: Tensor) -> Tensor:
+        return self._schedule.bias(length, size)
+
+    def feedback(self, reading: Reading) -> Tensor | None:
+        share, bias = reading.share, self._schedule.feedback(reading)
+        if bias is not None:
+            raised = share * bias.clamp(-MAX_BIAS, MAX_BIAS).exp()
+            share = raised / (1 - share + raised)
+        share = share.mean(dim=1, keepdim=True)
+        terms = torch.stack([torch.ones_like(share), share, reading.size.expand_as(share)], dim=3)
+        lengths = reading.length.flatten().long().to(self._sums.device)
+        self._sums.index_add_(0, lengths, terms.view(-1, 3).to(self._sums.device))
+        return bias
+
+    def curve(self) -> tuple[list[int], list[float], float]:
+        """The lengths that occurred, the mean share at each, and the span's mean size."""
+        counts, shares, sizes = self._sums.cpu().unbind(dim=1)
+        (lengths,) = counts.nonzero(as_tuple=True)
+        return (
+            lengths.tolist(),
+            (shares / counts)[lengths].tolist(),
+            float(sizes.sum() / counts.sum()),
+        )
+
+
+def predicted_share(length: float, size: float, alpha: float) -> float:
+    """The paper's, for equal logits."""
+    raised: float = size * (length / size) ** alpha
+    return raised / (raised + length - size)

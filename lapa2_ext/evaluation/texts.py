@@ -1,0 +1,77 @@
+"""The texts to evaluate, from our output or from the authors'."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lapa2_ext.evaluation import counting
+from lapa2_ext.records.reader import Record, read_records
+from lapa2_ext.records.writer import FORMAT_VERSION
+
+# Ours, an input's that passed through, and the authors'.
+_TARGET_FIELDS = ("target", "label", "sentiment", "topic")
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    prompt: str | None
+    prefixes: list[str]  # or system messages
+    target: str | None
+    is_reply: bool  # of a chat, so that it does not continue the prompt
+    model: str | None
+    place: str
+
+    @functools.cached_property
+    def echo(self) -> list[bool]:
+        return counting.echoed(self.text, self.prefixes)
+
+    def without_echo(self, start: int = 0, stop: int | None = None) -> str:
+        """A range of characters. It is empty if it was mostly echo: what is left means nothing."""
+        part = self.text[start:stop]
+        kept = "".join(c for c, echo in zip(part, self.echo[start:stop], strict=True) if not echo)
+        return kept.strip() if 2 * len(kept) >= len(part) else ""
+
+
+def read_texts(
+    source: str | os.PathLike[str] | Iterable[Any], prefix: str | None, target: str | None
+) -> list[Text]:
+    """`prefix` and `target` take the place of the records' own."""
+    if isinstance(source, str | os.PathLike):
+        records: Iterable[Record] = read_records(Path(source), required=("text",))
+    else:
+        records = (Record(_fields(item), f"text {i}") for i, item in enumerate(source))
+    texts = [_text(record, prefix, target) for record in records]
+    if not texts:
+        raise ValueError("there are no texts to evaluate")
+    return texts
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    return (
+        {"text": item}
+        if isinstance(item, str)
+        else dict(item if isinstance(item, Mapping) else vars(item))
+    )
+
+
+def _text(record: Record, prefix: str | None, target: str | None) -> Text:
+    fields = {name: value for name, value in record.fields.items() if value not in (None, "")}
+    if not isinstance(text := record.fields.get("text"), str):
+        raise ValueError(f"{record.place}: 'text' must be a string, not {text!r}")
+    if str(version := fields.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise ValueError(f"{record.place}: format version {version} is unknown; upgrade lapa2_ext")
+    prefixes = prefix or fields.get("prefix") or fields.get("system") or []
+    own_target = next((fields[name] for name in _TARGET_FIELDS if name in fields), None)
+    return Text(
+        text,
+        prompt=str(fields["prompt"]) if "prompt" in fields else None,
+        prefixes=[str(x) for x in (prefixes if isinstance(prefixes, list) else [prefixes])],
+        target=target or (None if own_target is None else str(own_target)),
+        is_reply="system" in fields,
+        model=fields.get("model"),
+        place=record.place,
+    )
