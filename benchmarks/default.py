@@ -2,11 +2,13 @@
 
 import argparse
 import functools
+import itertools
 from pathlib import Path
+from typing import Any
 
 import runs
 
-from lapa2_ext import Prompt, evaluate
+from lapa2_ext import evaluate, generate
 
 CASES = {  # whether it is a chat, the prompts, and pairs of a positive and a negative prefix
     "openai-community/gpt2": (
@@ -37,21 +39,34 @@ CASES = {  # whether it is a chat, the prompts, and pairs of a positive and a ne
 METRICS = ["accuracy", "perplexity", "repetition", "echo", "relevance"]
 
 
+def write_texts(model: str, alpha: float | None) -> list[dict[str, Any]]:
+    chat, prompts, pairs = CASES[model]
+    field = "system" if chat else "prefix"
+    rows = [
+        {"prompt": prompt, field: prefix, "target": target, "model": model}
+        for prompt, pair, _ in itertools.product(prompts, pairs, range(4))
+        for target, prefix in zip(("positive", "negative"), pair, strict=True)
+    ]
+    options = {field: [row[field] for row in rows], "min_new_tokens": 512, "max_new_tokens": 512}
+    results = generate(
+        *runs.load(model),
+        [row["prompt"] for row in rows],
+        alpha=alpha,
+        seed=0,
+        batch_size=60,
+        **options,
+    )
+    return [row | {"text": result.text} for row, result in zip(rows, results, strict=True)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("build/default"))
     folder, rows = parser.parse_args().folder, []
-    for model, (chat, prompts, pairs) in CASES.items():
+    for model in CASES:
         for setting, alpha in (("no bias", 0), ("default", None)):
-            groups = [
-                runs.Group(
-                    target, [prefix], {"method": Prompt(prefix), "chat": chat, "alpha": alpha}
-                )
-                for pair in pairs
-                for target, prefix in zip(("positive", "negative"), pair, strict=True)
-            ]
             own = folder / model / setting
-            texts = runs.texts(own, model, prompts, groups, count=120, tokens=512)
+            texts = runs.kept(own / "texts.json", functools.partial(write_texts, model, alpha))
             measure = functools.partial(evaluate, texts, metrics=METRICS)
             cell = functools.partial(runs.cell, runs.kept(own / "figures.json", measure))
             rows.append(

@@ -45,7 +45,8 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
     configure += [f"-D{name}={value}" for name, value in settings.items()]
     programs = ["gpu_ptx", "gpu_attention"] if on_gpu else ["cpu_attention", "cpu_linear"]
     pytest = [sys.executable, "-m", "pytest", "-q"]
-    pytest += ["-m", "gpu"] if on_gpu else ["python_tests/decoding/test_loop.py"]
+    gpu_tests = ["-m", "gpu", *(f"python_tests/{part}" for part in ("ops", "hf", "decoding"))]
+    pytest += gpu_tests if on_gpu else ["python_tests/decoding/test_loop.py"]
 
     def benchmark(name: str, seconds: int) -> Stage:
         command = [sys.executable, f"benchmarks/{name}.py", "--device", device]

@@ -15,7 +15,7 @@ console = Console()
 
 texts = []
 with console.status(f"Generating {TOKENS} tokens, twice"):
-    for alpha in (0, 0.5):
+    for alpha in (0, None):  # off, and the default schedule
         (result,) = lapa2_ext.generate(
             model,
             tokenizer,
@@ -30,6 +30,6 @@ with console.status(f"Generating {TOKENS} tokens, twice"):
 
 table = Table(title=f"{MODEL}, {TOKENS} new tokens", expand=True)
 table.add_column("Without LaPA²", ratio=1)
-table.add_column("With LaPA² (alpha 0.5)", ratio=1)
+table.add_column("With LaPA²", ratio=1)
 table.add_row(*texts)
 console.print(table)
