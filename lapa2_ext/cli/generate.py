@@ -134,6 +134,8 @@ def generate(
             requests.append(Request(text, branches, bool(mine.system), own_alpha, anchored))
     if (alpha or floor or bias) and not anchor and not any(any(r.prefixes) for r in requests):
         warnings.warn("there is nothing to boost without --prefix or --system", stacklevel=1)
+    if method == "palette" and row_flags[0].fields()["against"] and not greedy and not temperature:
+        warnings.warn("a rival flattens Palette's scores; try --temperature 0.2", stacklevel=1)
 
     name = model or (DEFAULT_CHAT_MODEL if any(r.chat for r in requests) else DEFAULT_MODEL)
     network, tokenizer = load_model(name, device, dtype)
