@@ -52,13 +52,12 @@ class Step:
         if missed := set(self.layers or ()) - {layer for layer, _ in self.seen}:
             raise RuntimeError(f"layers {sorted(missed)} of {model_name} have no attention to bias")
 
-    def rule(self, layer: int | None, queries: slice = slice(None)) -> Rule | None:
-        """The closed loop of this layer, for some of the queries."""
+    def rule(self, layer: int | None, queries: slice | None = None) -> Rule | None:
+        """The closed loop of this layer, for all queries or some."""
         if self.feedback is None or (self.layers is not None and layer not in self.layers):
             return None
-        return functools.partial(
-            self.feedback.of(queries).bias, depth=(layer or 0) / self.layer_count
-        )
+        loop = self.feedback if queries is None else self.feedback.of(queries)
+        return functools.partial(loop.bias, depth=(layer or 0) / self.layer_count)
 
     def place(self, key: Tensor) -> tuple[Tensor, Tensor]:
         """The spans and the length among a layer's keys, on that layer's device.
