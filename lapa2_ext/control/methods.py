@@ -119,15 +119,16 @@ class Air(Method):
 
     def combine(self, logits: Tensor, history: Tensor) -> Tensor:
         log_p = logits.log_softmax(dim=2)
-        past = self._log_q(history[1:])
-        # Only the ratios count, and the strength would magnify the rounding of two large sums.
-        log_q = self._log_q(log_p[1:]) + (past - past[0]).sum(dim=2, keepdim=True)
-        return log_p[0] + self.strength * (log_q[0] - log_q.logsumexp(dim=0))
+        past = self._log_odds(history[1:].clone()).sum(dim=2, keepdim=True)
+        rivals = self._log_odds(log_p[1:]).add_(past)
+        odds = rivals[0] if len(rivals) == 1 else rivals.logsumexp(dim=0)
+        return log_p[0].sub_(torch.nn.functional.softplus(odds), alpha=self.strength)
 
     @staticmethod
-    def _log_q(log_p: Tensor) -> Tensor:
-        limits = torch.finfo(log_p.dtype)  # keeps p away from 1 and from 0
-        return log_p.neg().clamp_(limits.eps / 2, limits.max).log_().neg_()
+    def _log_odds(log_p: Tensor) -> Tensor:
+        """Each rival's ln(q / the prefix's q). In place: these are a step's largest tensors."""
+        log_p.clamp_(-1e30, -torch.finfo(log_p.dtype).eps / 2)  # keeps p away from 0 and from 1
+        return log_p[1:].div_(log_p[0]).log_().neg_()
 
 
 @dataclass(frozen=True)

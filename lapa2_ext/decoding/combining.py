@@ -1,5 +1,6 @@
 """Running a method over the steps of one batch."""
 
+import torch
 from torch import Tensor
 
 from lapa2_ext.control import methods
@@ -19,10 +20,11 @@ class Combiner:
         logits = logits.unflatten(0, (-1, self._rows))
         if self._step == 0:
             self._history = logits.new_empty(len(logits), self._rows, self._new_tokens)
+            self._log_p = logits.new_empty(logits.shape)
         else:
             chosen = last_tokens[:, None].expand(len(logits), -1, -1)
             self._history[..., self._step - 1] = self._log_p.gather(2, chosen)[..., 0]
-        self._log_p = logits.log_softmax(dim=2)
+        torch.log_softmax(logits, dim=2, out=self._log_p)
         scores = self._method.combine(logits, self._history[..., : self._step])
         self._step += 1
         if not isinstance(scores, Tensor) or scores.shape != logits.shape[1:]:
