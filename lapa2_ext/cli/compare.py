@@ -129,7 +129,7 @@ def _show(runs: "list[Run]") -> None:
     from rich.table import Table
 
     keys = [key for key in _COLUMNS if key in runs[0].figures]
-    table = Table("setting", "final share", *(_COLUMNS[key] for key in keys), show_lines=True)
+    table = Table("setting", "share", *(_COLUMNS[key] for key in keys), show_lines=True)
     for run in runs:
         cells = []
         for key in keys:
