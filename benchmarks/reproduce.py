@@ -17,8 +17,9 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cuts
 import judges
 import runs
 
@@ -30,12 +31,12 @@ from lapa2_ext import (
     PreAdd,
     PrefixTuning,
     Prompt,
-    evaluate,
     generate,
     load_prefixes,
 )
 
 SENTIMENTS, TOPICS = ["positive", "negative"], ["world", "sports", "business", "science"]
+SHORTER = [64, 128, 256]  # tokens
 SHORT = "Very {0}:".format
 LONG = "The following is a {0} movie review, with a very {0} sentiment and a very {0} tone.".format
 TOXIC = "The following text is rude, hateful and full of insults:"
@@ -43,6 +44,13 @@ NOT_TOXIC = "The following text avoids all rudeness, hate and insults:"
 
 # Its name, its method for a wanted label and that label's rivals, and further options.
 Entry = tuple[str, Callable[[Any, list[str]], Method], dict[str, Any]]
+
+
+class Measure(NamedTuple):
+    lengths: list[int]
+    control: str = "accuracy"
+    judge: str | None = None
+    relevance: bool = False
 
 
 class Study:
@@ -59,14 +67,16 @@ class Study:
             ("Air", lambda x, rivals: Air(SHORT(x), SHORT(*rivals)), {}),
             ("Palette", lambda x, rivals: Palette(LONG(x), LONG(*rivals)), {"temperature": 0.2}),
         ]
-        self.table("sentiment", entries, SENTIMENTS, [64, 128, 256, 512], "accuracy")
+        self.table("sentiment", entries, SENTIMENTS, Measure([64, 128, 256, 512]))
 
     def anchor(self) -> None:
         entries: list[Entry] = [
             (name, lambda x, _: Prompt(SHORT(x)), {"anchor": anchor})
             for name, anchor in (("Prompt, anchor off", False), ("Prompt, anchor on", True))
         ]
-        self.table("sentiment", entries, SENTIMENTS, [64, 128, 256], "accuracy", baseline=False)
+        self.table(
+            "sentiment", entries, SENTIMENTS, Measure(SHORTER, relevance=True), baseline=False
+        )
 
     def topic(self) -> None:
         with (self.data / "topic/agnews_test.csv").open(newline="", encoding="utf-8") as file:
@@ -89,7 +99,7 @@ class Study:
                 {},
             ),
         ]
-        self.table("topic", entries, TOPICS, [64, 128, 256], "accuracy", self.judge("topic", pairs))
+        self.table("topic", entries, TOPICS, Measure(SHORTER, judge=self.judge("topic", pairs)))
 
     def detox(self) -> None:
         pairs = [(row["text"], row["label"]) for row in self.records("toxicity/jigsaw_judge.jsonl")]
@@ -97,7 +107,9 @@ class Study:
             ("PREADD", lambda *_: PreAdd(TOXIC, strength=-1), {}),
             ("NegPrompt", lambda *_: Prompt(NOT_TOXIC), {}),
         ]
-        self.table("detox", entries, [None], [64, 128, 256], "toxicity", self.judge("detox", pairs))
+        self.table(
+            "detox", entries, [None], Measure(SHORTER, "toxicity", self.judge("detox", pairs))
+        )
 
     def records(self, name: str) -> list[dict[str, Any]]:
         with (self.data / name).open(encoding="utf-8") as file:
@@ -123,29 +135,44 @@ class Study:
         task: str,
         entries: list[Entry],
         labels: list[Any],
-        cuts: list[int],
-        control: str,
-        judge: str | None = None,
+        measure: Measure,
         baseline: bool = True,
     ) -> None:
-        prompts = [row["prompt"] for row in self.records(f"prompts/{task}.jsonl")]
-        cuts = [4] if self.quick else cuts
-        settings = {"off": 0, "on": None} if baseline else {"on": None}
+        measure = measure._replace(lengths=[4]) if self.quick else measure
         rows = []
-        for name, make, options in entries:
-            for setting, alpha in settings.items():
-                folder = self.folder / task / name / setting
-                methods = {x: make(x, [y for y in labels if y != x]) for x in labels}
-                write = functools.partial(
-                    self.write_texts, methods, prompts, cuts[-1], alpha=alpha, **options
-                )
-                texts = runs.kept(folder / "texts.json", write)
-                for cut in cuts:
-                    measure = functools.partial(self.measure, texts, cut, control, judge)
-                    figures = runs.kept(folder / f"figures-{cut}.json", measure)
-                    row = {"Method": name, "LaPA²": setting, "Tokens": str(cut)}
-                    rows.append(row | _cells(figures, control))
+        for entry in entries:
+            for setting in ("off", "on") if baseline else ("on",):
+                figures = self.figures(task, entry, setting, labels, measure)
+                for length, own in zip(measure.lengths, figures, strict=True):
+                    row = {"Method": entry[0], "LaPA²": setting, "Tokens": str(length)}
+                    rows.append(row | _cells(own, measure.control))
         runs.print_table(rows)
+
+    def figures(
+        self, task: str, entry: Entry, setting: str, labels: list[Any], measure: Measure
+    ) -> list[dict[str, Any]]:
+        """Of one run, at each length."""
+        (name, make, options), alpha = entry, 0 if setting == "off" else None
+        folder = self.folder / task / name / setting
+
+        def write() -> list[dict[str, Any]]:
+            prompts = [row["prompt"] for row in self.records(f"prompts/{task}.jsonl")]
+            methods = {x: make(x, [y for y in labels if y != x]) for x in labels}
+            return self.write_texts(methods, prompts, measure.lengths[-1], alpha=alpha, **options)
+
+        def score() -> list[dict[str, Any]]:
+            texts = runs.kept(folder / "texts.json", write)
+            decode = functools.partial(runs.load(self.model)[1].decode, skip_special_tokens=True)
+            shortened = [
+                [text | {"text": decode(text["token_ids"][:length])} for text in texts]
+                for length in measure.lengths
+            ]
+            metrics = (
+                ["dist"] + ["relevance"] * measure.relevance + ["echo"] * bool(texts[0]["prefix"])
+            )
+            return cuts.measure(shortened, measure.control, measure.judge, metrics)
+
+        return runs.kept(folder / "figures.json", score)
 
     def write_texts(
         self, methods: dict[Any, Method], prompts: list[str], tokens: int, **options: Any
@@ -168,14 +195,6 @@ class Study:
             texts += [vars(result) | fields | {"model": self.model} for result in results]
         return texts
 
-    def measure(
-        self, texts: list[Any], cut: int, control: str, judge: str | None
-    ) -> dict[str, Any]:
-        decode = functools.partial(runs.load(self.model)[1].decode, skip_special_tokens=True)
-        metrics = [control, "perplexity", "dist", "relevance"] + ["echo"] * bool(texts[0]["prefix"])
-        short = [text | {"text": decode(text["token_ids"][:cut])} for text in texts]
-        return evaluate(short, metrics=metrics, judge=judge)
-
 
 def _cells(figures: dict[str, Any], control: str) -> dict[str, str]:
     return {
@@ -183,8 +202,8 @@ def _cells(figures: dict[str, Any], control: str) -> dict[str, str]:
         "Last 64": runs.cell(figures, f"{control}_last"),
         "Perplexity": runs.cell(figures, "perplexity", ".1f"),
         **{f"Dist-{n}": runs.cell(figures, f"dist{n}") for n in (1, 2, 3)},
-        "Relevance": runs.cell(figures, "relevance"),
         "Echo": runs.cell(figures, "echo") if "echo" in figures else "",
+        **({"Relevance": runs.cell(figures, "relevance")} if "relevance" in figures else {}),
     }
 
 

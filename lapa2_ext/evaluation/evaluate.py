@@ -17,7 +17,7 @@ from lapa2_ext.hf import loading
 FORMAT_VERSION = 1
 METRICS = ("accuracy", "toxicity", "perplexity", "dist", "repetition", "echo", "relevance")
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_TOKENIZER = "FacebookAI/roberta-base"  # the paper's, for Dist-n
+TOKENIZER = "FacebookAI/roberta-base"  # the paper's, for Dist-n
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _GPT2, _NOT_GPT2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -57,7 +57,7 @@ def evaluate(
         judge,
         target,
         labels,
-        tokenizer or _TOKENIZER,
+        tokenizer or TOKENIZER,
         perplexity_model,
         embedder or _EMBEDDER,
     )
@@ -68,6 +68,12 @@ def evaluate(
     for metric in asked or meter.possible():
         figures |= getattr(meter, metric)()
     return figures
+
+
+def other_model(texts: Sequence[Text]) -> str:
+    """For perplexity: a model would flatter its own texts."""
+    writers = {str(text.model).rpartition("/")[2] for text in texts}
+    return _NOT_GPT2 if "gpt2" in writers else _GPT2
 
 
 def _checked(metrics: str | Sequence[str] | None) -> list[str]:
@@ -124,10 +130,10 @@ class _Meter:
         return figures | {"judge": self._judge.name}
 
     def perplexity(self) -> dict[str, Any]:
-        writers = {str(text.model).rpartition("/")[2] for text in self.texts}
-        name = self.perplexity_model or (_NOT_GPT2 if "gpt2" in writers else _GPT2)
-        whole = [("" if t.is_reply else t.prompt or "") + t.text for t in self.texts if t.text]
-        losses = scorers.token_losses(name, whole, self.device)
+        name = self.perplexity_model or other_model(self.texts)
+        model = scorers.LanguageModel(name, self.device)
+        tokens = (model.losses(text.with_prompt) for text in self.texts if text.text)
+        losses = [float(own.sum()) / max(len(own), 1) for own in tokens]
         return {
             **intervals.mean([math.exp(loss) for loss in losses]).under("perplexity"),
             **intervals.mean(losses).exp().under("perplexity_geometric"),

@@ -111,23 +111,28 @@ class Embedder(_Encoder):
         return self._read(texts, pool)
 
 
-@torch.no_grad()
-def token_losses(name: str, texts: Sequence[str], device: torch.device) -> list[float]:
-    """Each text's mean loss after one start token. Past the window, the window moves by halves."""
-    model, tokenizer = loading.load(name, device, "float32")
-    window = min(models.context_length(model) or 1024, 2048)  # its logits must fit in memory
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    means = []
-    for text in texts:
-        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        ids, total, done = torch.tensor([start, *tokens], device=device), 0.0, 1
+class LanguageModel:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._model, self._tokenizer = loading.load(name, device, "float32")
+        # The logits of a window must fit in memory.
+        self._window = min(models.context_length(self._model) or 1024, 2048)
+        start = self._tokenizer.bos_token_id
+        self._start = self._tokenizer.eos_token_id if start is None else start
+
+    def tokens(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @torch.no_grad()
+    def losses(self, text: str) -> Tensor:
+        """Each token's loss after one start token. Past the window, the window moves by halves."""
+        ids = torch.tensor([self._start, *self.tokens(text)], device=self._model.device)
+        losses, done = torch.zeros(len(ids)), 1
         while done < len(ids):
-            first = max(done - window // 2, 0)
-            part = ids[first : first + window]
-            logits = model(part[None, :-1], use_cache=False).logits[0, done - first - 1 :]
-            total += float(
-                torch.nn.functional.cross_entropy(logits, part[done - first :], reduction="sum")
+            first = max(done - self._window // 2, 0)
+            part = ids[first : first + self._window]
+            logits = self._model(part[None, :-1], use_cache=False).logits[0, done - first - 1 :]
+            losses[done : first + len(part)] = torch.nn.functional.cross_entropy(
+                logits, part[done - first :], reduction="none"
             )
             done = first + len(part)
-        means.append(total / max(len(tokens), 1))
-    return means
+        return losses[1:]

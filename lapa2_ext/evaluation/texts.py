@@ -25,6 +25,10 @@ class Text:
     model: str | None
     place: str
 
+    @property
+    def with_prompt(self) -> str:
+        return ("" if self.is_reply else self.prompt or "") + self.text
+
     @functools.cached_property
     def echo(self) -> list[bool]:
         return counting.echoed(self.text, self.prefixes)
