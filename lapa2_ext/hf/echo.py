@@ -20,8 +20,8 @@ _PENALTY = 1e4  # finite, so that a constraint which leaves no other token still
 class EchoGuard:
     def __init__(self, tokenizer: Any, rows: Sequence[Sequence[Sequence[int]]]) -> None:
         """`rows` has the tokens of each row's texts. Without a tokenizer, their case must match."""
-        openings = [[_opening(tokenizer, ids) for ids in texts] for texts in rows]
-        shape = (len(rows), max(map(len, rows)), _OPENING_TOKENS, _SPELLINGS)
+        openings = [[x for ids in texts for x in _openings(tokenizer, ids)] for texts in rows]
+        shape = (len(rows), max(map(len, openings)), _OPENING_TOKENS, _SPELLINGS)
         self._table = torch.full(shape, _ANY, device="cpu")
         for row, texts in enumerate(openings):
             for text, opening in enumerate(texts):
@@ -42,14 +42,18 @@ class EchoGuard:
         return scores.scatter_reduce(1, banned, scores.gather(1, banned) - _PENALTY * hit, "amin")
 
 
-def _opening(tokenizer: Any, ids: Sequence[int]) -> list[int]:
-    """Without the punctuation at its end, but never a single token: that would ban a word."""
+def _openings(tokenizer: Any, ids: Sequence[int]) -> set[tuple[int, ...]]:
+    """The text's first tokens less any punctuation at their end, and the same words as they are
+    split within a sentence. Never a single token: that would ban a word."""
     opening = list(ids[:_OPENING_TOKENS])
-    while (
-        tokenizer and len(opening) > 2 and not any(map(str.isalnum, tokenizer.decode(opening[-1:])))
-    ):
-        opening.pop()
-    return opening if len(opening) > 1 else []
+    found = []
+    if tokenizer is not None:
+        while len(opening) > 2 and not any(map(str.isalnum, tokenizer.decode(opening[-1:]))):
+            opening.pop()
+        words = tokenizer.decode(opening).strip()
+        for text in (f" {words}", f" {words.lower()}"):
+            found.append(tokenizer.encode(text, add_special_tokens=False)[:_OPENING_TOKENS])
+    return {tuple(x) for x in (opening, *found) if len(opening) > 1 and len(x) > 1}
 
 
 def _spellings(tokenizer: Any, token: int) -> list[int]:

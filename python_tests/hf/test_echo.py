@@ -19,6 +19,7 @@ def banned(tokenizer, prefixes, text):
         (["Very positive:"], "It was very", {"positive"}),
         (["Very positive:", "Very negative:"], "Very", {"positive", "negative"}),
         (["Very positive:"], "It was", set()),
+        (["Positive sentiment:"], "It had a positive", {"sentiment"}),  # "Pos", "itive" at first
         (["Sports:"], "We like", set()),
         (["Sports:"], "We like sports", {":"}),
         (["Sports"], "We like", set()),
