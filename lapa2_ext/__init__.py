@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         PrefixTuning,
         Prompt,
     )
-    from lapa2_ext.control.schedules import Constant, LengthAware, Schedule, ShareFloor
+    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, Schedule, ShareFloor
     from lapa2_ext.decoding.generate import generate
     from lapa2_ext.decoding.job import Result
     from lapa2_ext.evaluation.evaluate import evaluate
@@ -28,6 +28,7 @@ __all__ = [
     "Air",
     "Constant",
     "Contrastive",
+    "HeadFloor",
     "LengthAware",
     "Method",
     "Palette",
@@ -50,7 +51,9 @@ _MODULES = {
         ("Air", "Contrastive", "Method", "Palette", "PreAdd", "PrefixTuning", "Prompt"),
         "control.methods",
     ),
-    **dict.fromkeys(("Constant", "LengthAware", "Schedule", "ShareFloor"), "control.schedules"),
+    **dict.fromkeys(
+        ("Constant", "HeadFloor", "LengthAware", "Schedule", "ShareFloor"), "control.schedules"
+    ),
     "Result": "decoding.job",
     "biased_attention": "ops.attention",
     "evaluate": "evaluation.evaluate",

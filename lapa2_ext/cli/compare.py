@@ -112,15 +112,15 @@ def compare(
 def _settings(
     floors: list[float], alphas: list[float], biases: list[float]
 ) -> "dict[str, Schedule]":
-    from lapa2_ext.control.schedules import Constant, LengthAware, ShareFloor
+    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, ShareFloor
 
-    if not (floors or alphas or biases):
-        floors, alphas = [ShareFloor.floor], [0.5, 1]
+    given = bool(floors or alphas or biases)
     return {
         "no bias": LengthAware(0),
-        **{f"alpha {alpha:g}": LengthAware(alpha) for alpha in alphas if alpha},
-        **{f"bias {bias:g}": Constant(bias) for bias in biases},
-        **{f"floor {x:g}{' (default)' * (x == ShareFloor.floor)}": ShareFloor(x) for x in floors},
+        **{f"alpha {x:g}": LengthAware(x) for x in (alphas if given else [0.5, 1]) if x},
+        **{f"bias {x:g}": Constant(x) for x in biases},
+        **{f"floor {x:g}": ShareFloor(x) for x in floors},
+        **({} if given else {"default": HeadFloor()}),
     }
 
 

@@ -66,12 +66,15 @@ def generate(
     target: Annotated[str | None, Option(help="The wanted label among --prefixes.")] = None,
     floor: Annotated[
         float | None,
-        Option(help="Boost until the prefix has about this share.  [the default rule]"),
+        Option(help="Instead of the default rule, hold about this share in every layer."),
     ] = None,
     alpha: Annotated[float | None, Option(help="Use the paper's rule instead. 0 is off.")] = None,
     bias: Annotated[float | None, Option(help="Use a constant bias instead.")] = None,
     echo_guard: Annotated[
-        bool | None, Option(help="Keep the prefix from being recited.  [default: on with a floor]")
+        bool | None,
+        Option(
+            help="Keep the prefix from being recited.  [default: on, except with --alpha or --bias]"
+        ),
     ] = None,
     anchor: Annotated[bool, Option("--anchor", help="Boost the prompt as well.")] = False,
     anchor_alpha: Annotated[
@@ -189,7 +192,7 @@ def generate(
 def _schedule(
     floor: float | None, alpha: float | None, bias: float | None, echo_guard: bool | None
 ) -> "Schedule":
-    from lapa2_ext.control.schedules import Constant, LengthAware, ShareFloor
+    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, ShareFloor
 
     given = {"--floor": floor, "--alpha": alpha, "--bias": bias}
     if len(flags := [flag for flag, value in given.items() if value is not None]) > 1:
@@ -198,9 +201,8 @@ def _schedule(
         return LengthAware(alpha, bool(echo_guard))
     if bias is not None:
         return Constant(bias, bool(echo_guard))
-    return ShareFloor(
-        ShareFloor.floor if floor is None else floor, echo_guard=echo_guard is not False
-    )
+    guard = echo_guard is not False
+    return HeadFloor(echo_guard=guard) if floor is None else ShareFloor(floor, guard)
 
 
 def _boost_fields(row: "Row", schedule: "Schedule") -> dict[str, Any]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lapa2_ext.control.schedules import Reading, Schedule
+from lapa2_ext.control.schedules import Reading, Schedule, length_aware
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Feedback:
             self.schedule, self.active[..., queries], self.length[..., queries], self.size
         )
 
-    def bias(self, share: Tensor, depth: float) -> Tensor | None:
+    def bias(self, share: Tensor, depth: float, required: bool) -> Tensor | None:
         length, size, active = (x.to(share.device) for x in (self.length, self.size, self.active))
-        bias = self.schedule.feedback(Reading(share, length, size, depth))
+        bias = self.schedule.feedback(Reading(share, length, size, depth, required))
         return None if bias is None else bias.where(active, 0)
 
 
@@ -90,7 +90,7 @@ class Boosts:
         """float32 [rows, queries, n]. Query i is new token number `generated[i]`, counted from 1;
         the prompt's own queries have 0 or less."""
         length, size = self._length(generated).mT, self.size[:, None]
-        bias = self.alpha[:, None] * torch.log(length / size)
+        bias = length_aware(self.alpha[:, None], length, size)
         if self.schedule is not None:
             bias = self.schedule.bias(length, size).float().where(self.scheduled[:, None], bias)
         return bias.where(generated[:, None] > 0, 0)

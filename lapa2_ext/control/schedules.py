@@ -7,6 +7,9 @@ from torch import Tensor
 
 from lapa2_ext.control import values
 
+# Below these depths a boost costs fluency and brings no tone. Above them it copies words.
+_TONE_DEPTHS = (0.5, 0.85)
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -16,6 +19,7 @@ class Reading:
     length: Tensor  # real tokens, up to and including the query
     size: Tensor  # the span's tokens
     depth: float  # the fraction of the model's layers that lie below this one
+    required: bool = False  # the caller named this layer, or the model has no other
 
 
 class Schedule:
@@ -35,6 +39,10 @@ class Schedule:
         return None
 
 
+def length_aware(alpha: float | Tensor, length: Tensor, size: Tensor) -> Tensor:
+    return alpha * torch.log(length / size)
+
+
 @dataclass(frozen=True)
 class LengthAware(Schedule):
     """The paper's rule: alpha * ln(length / size)."""
@@ -46,7 +54,7 @@ class LengthAware(Schedule):
         values.number("alpha", self.alpha)
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
-        return self.alpha * torch.log(length / size)
+        return length_aware(self.alpha, length, size)
 
 
 @dataclass(frozen=True)
@@ -74,19 +82,47 @@ class ShareFloor(Schedule):
     echo_guard: bool = True
 
     def __post_init__(self) -> None:
-        if not 0 < values.number("the floor", self.floor) < 1:
-            raise ValueError(f"the floor must lie between 0 and 1, not {self.floor}")
+        _check_floor(self.floor)
 
     def feedback(self, reading: Reading) -> Tensor:
         return (self.floor / reading.share.mean(dim=1, keepdim=True)).log().clamp(min=0)
 
 
+@dataclass(frozen=True)
+class HeadFloor(Schedule):
+    """The default: ln(floor / p), with p the span's share in each head, kept between 0 and the
+    paper's bias at `alpha`. Unless the caller names layers, it acts on the upper middle ones.
+
+    A head that copies from the span already attends to it, and so gets no help in reciting it.
+    """
+
+    floor: float = 0.3
+    alpha: float = 1.3
+    echo_guard: bool = True
+
+    def __post_init__(self) -> None:
+        _check_floor(self.floor)
+        if values.number("alpha", self.alpha) < 0:
+            raise ValueError(f"a floor only boosts, so its alpha cannot be {self.alpha}")
+
+    def feedback(self, reading: Reading) -> Tensor | None:
+        if not (reading.required or _TONE_DEPTHS[0] <= reading.depth < _TONE_DEPTHS[1]):
+            return None
+        most = length_aware(self.alpha, reading.length, reading.size)
+        return (self.floor / reading.share).log().minimum(most).clamp(min=0)
+
+
+def _check_floor(floor: float) -> None:
+    if not 0 < values.number("the floor", floor) < 1:
+        raise ValueError(f"the floor must lie between 0 and 1, not {floor}")
+
+
 def chosen(schedule: Schedule | None, alpha: object) -> Schedule:
     """The schedule of the rows that have no alpha."""
     if schedule is None:
-        return ShareFloor()
+        return HeadFloor()
     if not isinstance(schedule, Schedule):
-        raise TypeError(f"schedule must be a Schedule, such as ShareFloor(), not {schedule!r}")
+        raise TypeError(f"schedule must be a Schedule, such as HeadFloor(), not {schedule!r}")
     if alpha is not None:
         raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
     return schedule

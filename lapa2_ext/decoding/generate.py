@@ -38,7 +38,7 @@ def generate(
         system: a system message. The prompt is then the user's turn of a chat.
         method: a prefix method such as `Air(...)`, in the place of `prefix` or `system`.
         alpha: use the paper's rule at this strength. 0 is off.
-        schedule: the rule for the bias if there is no alpha; by default `ShareFloor()`.
+        schedule: the rule for the bias if there is no alpha; by default `HeadFloor()`.
         anchor: boost the prompt as well.
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         chat: make the prompt the user's turn, and each text prefix a system message.

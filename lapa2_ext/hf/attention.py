@@ -52,12 +52,18 @@ class Step:
         if missed := set(self.layers or ()) - {layer for layer, _ in self.seen}:
             raise RuntimeError(f"layers {sorted(missed)} of {model_name} have no attention to bias")
 
+    def biases(self, layer: int | None) -> bool:
+        return self.layers is None or layer in self.layers
+
     def rule(self, layer: int | None, queries: slice | None = None) -> Rule | None:
         """The closed loop of this layer, for all queries or some."""
-        if self.feedback is None or (self.layers is not None and layer not in self.layers):
+        if self.feedback is None or not self.biases(layer):
             return None
         loop = self.feedback if queries is None else self.feedback.of(queries)
-        return functools.partial(loop.bias, depth=(layer or 0) / self.layer_count)
+        required = self.layers is not None or self.layer_count == 1 or layer is None
+        return functools.partial(
+            loop.bias, depth=(layer or 0) / self.layer_count, required=required
+        )
 
     def place(self, key: Tensor) -> tuple[Tensor, Tensor]:
         """The spans and the length among a layer's keys, on that layer's device.
@@ -101,7 +107,7 @@ def attention(
 
     if step is not None and bias is not None:
         spans, kv_len = step.place(key)
-        if step.layers is not None and layer not in step.layers:
+        if not step.biases(layer):
             spans, bias = spans[:, :0], bias[..., :0]
         if step.decoding and _suits_the_op(attention_mask, options):
             key_mask = None if attention_mask is None else attention_mask[:, 0, -1, : key.shape[2]]

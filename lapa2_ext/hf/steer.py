@@ -47,7 +47,7 @@ def steer(
         prefix: a text that each row contains.
         span: token positions (start, stop), half-open, with padding not counted.
         alpha: use the paper's rule at this strength. 0 is off.
-        schedule: the rule for the bias if there is no alpha; by default `ShareFloor()`.
+        schedule: the rule for the bias if there is no alpha; by default `HeadFloor()`.
         anchor: boost the prompt as well: what follows the span, or a chat's last user message.
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         layers: the layers to bias, by number; all by default.

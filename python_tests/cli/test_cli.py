@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from lapa2_ext import ShareFloor, generate
+from lapa2_ext import HeadFloor, generate
 
 GENERATE = ["generate", "--model", "distilbert/distilgpt2", "--max-new-tokens", "8"]
 POSITIVE = [*GENERATE, "--prefix", "Very positive:"]
@@ -30,7 +30,7 @@ def test_one_prompt_streams_and_is_recorded(lapa2, distilgpt2, tmp_path):
             "system": None,
             "reference_layout": False,
             "alpha": None,
-            "schedule": {"name": "ShareFloor", **vars(ShareFloor())},
+            "schedule": {"name": "HeadFloor", **vars(HeadFloor())},
             "anchor": False,
             "anchor_alpha": None,
             "model": "distilbert/distilgpt2",

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from lapa2_ext import Constant, LengthAware, ShareFloor, evaluate, generate
+from lapa2_ext import Constant, HeadFloor, LengthAware, ShareFloor, evaluate, generate
 
 RUN = ["--model", "distilbert/distilgpt2", "--prefix", "Very positive:", "--prompt", "It"]
 
@@ -11,6 +11,7 @@ RUN = ["--model", "distilbert/distilgpt2", "--prefix", "Very positive:", "--prom
     ("flags", "options"),
     [
         ("--floor 0.4 --no-echo-guard", {"schedule": ShareFloor(0.4, echo_guard=False)}),
+        ("--no-echo-guard", {"schedule": HeadFloor(echo_guard=False)}),
         ("--bias 3 --anchor-alpha 2", {"schedule": Constant(3), "anchor_alpha": 2}),
         ("--alpha 2 --echo-guard --anchor", {"schedule": LengthAware(2, True), "anchor_alpha": 2}),
     ],

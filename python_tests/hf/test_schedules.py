@@ -15,7 +15,16 @@ from support.models import (
 )
 from transformers import CompileConfig
 
-from lapa2_ext import Constant, LengthAware, PreAdd, Schedule, ShareFloor, generate, steer
+from lapa2_ext import (
+    Constant,
+    HeadFloor,
+    LengthAware,
+    PreAdd,
+    Schedule,
+    ShareFloor,
+    generate,
+    steer,
+)
 from lapa2_ext.decoding.replay import HostSyncs
 from lapa2_ext.hf.decoder import Decoder
 from lapa2_ext.ops import pytorch
@@ -30,6 +39,14 @@ def floor_rule(floor, first_layer=0):
     def rule(layer, share, _):
         wanted = (math.log(floor) - share.mean(0).log()).clamp(min=0)
         return wanted if layer >= first_layer else torch.zeros(1)
+
+    return rule
+
+
+def head_rule(layers, floor=0.3, alpha=1.3):
+    def rule(layer, share, lengths):
+        gain = torch.minimum(floor / share, (lengths / 3) ** alpha)
+        return gain.clamp(min=1).log() * (layer in layers)
 
     return rule
 
@@ -66,6 +83,21 @@ def test_the_floor_in_every_way_of_decoding(family):
         for row, prompt in enumerate(PROMPTS):
             new = out.sequences[row, -14:].tolist()
             assert_follows(model, rule, torch.stack(out.logits)[:, row], new, prompt)
+
+
+@pytest.mark.parametrize(
+    ("count", "named", "biased"),
+    [(1, None, [0]), (2, None, [1]), (8, None, [4, 5, 6]), (8, [0, -1], [0, 7])],
+)
+def test_the_default_acts_on_the_upper_middle_or_on_the_named_layers(count, named, biased):
+    model, schedule = tiny("llama", num_hidden_layers=count), HeadFloor(echo_guard=False)
+    for row in from_text(model, schedule=schedule, layers=named):
+        assert_follows(model, head_rule(biased), *row)
+    for mode in MODES.values():
+        with steer(model, span=(1, 4), schedule=schedule, layers=named):
+            out = run(model, left_padded(PROMPTS), steps=14, **mode)
+        new = out.sequences[0, -14:].tolist()
+        assert_follows(model, head_rule(biased), torch.stack(out.logits)[:, 0], new, PROMPTS[0])
 
 
 def test_the_floor_with_beams_and_drafts():
@@ -131,19 +163,26 @@ def test_a_row_without_alpha_gets_the_default_beside_one_with():
     mixed = from_text(model, alpha=[None, 1.5], max_new_tokens=60)
     default, paper = (
         from_text(model, max_new_tokens=60, **x)
-        for x in ({"schedule": ShareFloor()}, {"alpha": 1.5})
+        for x in ({"schedule": HeadFloor()}, {"alpha": 1.5})
     )
     torch.testing.assert_close((mixed[0][0], mixed[1][0]), (default[0][0], paper[1][0]))
     assert not torch.allclose(default[0][0], from_text(model, alpha=0, max_new_tokens=60)[0][0])
 
 
-def test_the_floor_runs_in_the_kernel_with_no_wait_and_as_one_graph(monkeypatch):
+LOOPS = pytest.mark.parametrize(
+    ("schedule", "rule"),
+    [(FLOOR, floor_rule(0.6)), (HeadFloor(0.5, 2, echo_guard=False), head_rule([1], 0.5, 2))],
+)
+
+
+@LOOPS
+def test_a_floor_runs_in_the_kernel_with_no_wait_and_as_one_graph(monkeypatch, schedule, rule):
     model, syncs, step = tiny("llama"), HostSyncs(), Decoder.step
     torch.compiler.reset()
     config = CompileConfig(fullgraph=True, backend=lambda graph, *_, **__: graph.forward)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for row in from_text(model, schedule=FLOOR, compile_config=config):
-            assert_follows(model, floor_rule(0.6), *row)
+        for row in from_text(model, schedule=schedule, compile_config=config):
+            assert_follows(model, rule, *row)
 
     def watched(decoder):
         with syncs:
@@ -152,7 +191,7 @@ def test_the_floor_runs_in_the_kernel_with_no_wait_and_as_one_graph(monkeypatch)
     monkeypatch.setattr(Decoder, "step", watched)
     for name in ("attend", "attention_weights"):
         monkeypatch.setattr(pytorch, name, lambda *_: pytest.fail("PyTorch ran"))
-    from_text(model, schedule=FLOOR)
+    from_text(model, schedule=schedule)
     assert syncs.found == []
 
 
@@ -171,6 +210,7 @@ def test_the_floor_stays_finite_in_half_precision_and_beside_finished_rows(dtype
         (lambda: {"schedule": FLOOR, "alpha": 1}, "alpha or a schedule, not both"),
         (lambda: {"schedule": 0.1}, "must be a Schedule"),
         (lambda: {"schedule": ShareFloor(1)}, "between 0 and 1"),
+        (lambda: {"schedule": HeadFloor(alpha=-1)}, "only boosts"),
         (lambda: {"schedule": Constant(math.inf)}, "finite"),
         (lambda: {"anchor_alpha": math.nan}, "anchor_alpha must be a finite"),
     ],
@@ -187,6 +227,7 @@ def test_bad_input_is_named(options, message):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:the model's step runs without")
-def test_the_floor_replays_as_a_cuda_graph():
-    for logits, new, prompt in from_text(tiny("llama").cuda(), schedule=FLOOR):
-        assert_follows(tiny("llama"), floor_rule(0.6), logits.cpu(), new, prompt)
+@LOOPS
+def test_a_floor_replays_as_a_cuda_graph(schedule, rule):
+    for logits, new, prompt in from_text(tiny("llama").cuda(), schedule=schedule):
+        assert_follows(tiny("llama"), rule, logits.cpu(), new, prompt)
