@@ -1,6 +1,7 @@
 """What several commands need. It imports torch only when a model loads."""
 
 import importlib.util
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lapa2_ext.records.reader import Record, read_records
+from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.reader import Format, Record, Records
+from lapa2_ext.records.source import STANDARD_INPUT
 
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -32,12 +35,37 @@ ModelOption = Annotated[
 ]
 OverwriteOption = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 PromptOption = Annotated[list[str] | None, Option(help="A text to continue. Repeatable.")]
-InputOption = Annotated[Path | None, Option("--input", help="JSON Lines with a 'prompt' field.")]
+InputOption = Annotated[
+    Path | None,
+    Option("--input", help="Prompts in JSON Lines, JSON, CSV, TSV or text; - is standard input."),
+]
+FormatOption = Annotated[
+    Format | None,
+    Option("--format", help="The input's; csv covers TSV.  [default: by its name and content]"),
+]
+PromptColumnOption = Annotated[str, Option(help="The input's column with the prompts.")]
+TextColumnOption = Annotated[str, Option(help="The input's column with the texts.")]
 
 
-def prompt_records(prompts: list[str] | None, path: Path | None) -> list[Record]:
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def read(path: Path, columns: Columns, form: Format | None) -> Records:
+    if path == STANDARD_INPUT and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ValueError("several processes cannot share standard input; give a file")
+    return Records(path, columns, form)
+
+
+def prompt_records(
+    prompts: list[str] | None, path: Path | None, column: str, form: Format | None
+) -> Records | list[Record]:
     if path is not None and not prompts:
-        return read_records(path, required=("prompt",))
+        records = read(path, Columns({"prompt": column}, ("prefix", "system", "alpha")), form)
+        for row in records if records.format == Format.csv else ():  # such as a row of totals
+            if not (row.fields["prompt"] + row.fields.get("prefix", "")).strip():
+                raise ValueError(f"{row.place}: the prompt is empty; fill it, or remove the row")
+        return records
     if prompts and path is None:
         return [Record({"prompt": prompt}, place="") for prompt in prompts]
     raise ValueError("give either --prompt or --input")

@@ -29,6 +29,8 @@ _COLUMNS = {
 def compare(
     prompt: common.PromptOption = None,
     input_path: common.InputOption = None,
+    prompt_column: common.PromptColumnOption = "prompt",
+    input_format: common.FormatOption = None,
     prefix: Annotated[str | None, Option(help="Goes before the prompt, and is boosted.")] = None,
     system: Annotated[str | None, Option(help="A system message to boost.")] = None,
     floor: Annotated[list[float] | None, Option(help="A share floor to try. Repeatable.")] = None,
@@ -57,7 +59,8 @@ def compare(
         raise ValueError("give either --prefix or --system")
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--output is the figure, so it must end in .png, .svg or .pdf: {output}")
-    prompts = [record.fields["prompt"] for record in common.prompt_records(prompt, input_path)]
+    records = common.prompt_records(prompt, input_path, prompt_column, input_format)
+    prompts = [record.fields["prompt"] for record in records]
     require_writable(output, overwrite)
     common.require_extra("evaluate", "scipy")
     common.require_extra("evaluate", "matplotlib")

@@ -6,7 +6,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from lapa2_ext.cli.common import DeviceOption, quieten_loading, require_extra
+from lapa2_ext.cli.common import (
+    DeviceOption,
+    FormatOption,
+    TextColumnOption,
+    quieten_loading,
+    require_extra,
+)
 
 JudgeOption = Annotated[
     str | None, Option(help="A Hugging Face classifier or zero-shot model, or a folder.")
@@ -19,6 +25,8 @@ LabelsOption = Annotated[
 
 def evaluate(
     file: Annotated[Path, Argument(help="Results of `lapa2 generate`, or any with a 'text'.")],
+    text_column: TextColumnOption = "text",
+    input_format: FormatOption = None,
     metrics: Annotated[
         list[str] | None,
         Option(
@@ -44,9 +52,10 @@ def evaluate(
     require_extra("evaluate", "scipy")
     quieten_loading()
     from lapa2_ext.evaluation.evaluate import evaluate as measure
+    from lapa2_ext.evaluation.texts import read_file
 
     figures = measure(
-        file,
+        read_file(file, text_column, input_format),
         metrics=metrics,
         judge=judge,
         target=target,

@@ -1,13 +1,10 @@
 """`lapa2 generate`."""
 
-import contextlib
 import math
-import secrets
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -17,31 +14,30 @@ from lapa2_ext.cli.common import (
     DeviceOption,
     DType,
     DTypeOption,
+    FormatOption,
     InputOption,
     ModelOption,
     OverwriteOption,
+    PromptColumnOption,
     PromptOption,
+    is_first_process,
     load_model,
     prompt_records,
 )
 from lapa2_ext.cli.method_flags import MethodFlags, MethodName
-from lapa2_ext.control import values
-from lapa2_ext.records.reader import Record
-from lapa2_ext.records.writer import open_results, require_writable, with_input_fields
-
-if TYPE_CHECKING:
-    from lapa2_ext.control.schedules import Schedule
-    from lapa2_ext.decoding.layout import Row
-
-_ROW_SETTINGS = ("prompt", "prefix", "system", "alpha")
-_RECORDED_OPTIONS = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
+from lapa2_ext.records.writer import require_writable
 
 
 def generate(
     prompt: PromptOption = None,
     input_path: InputOption = None,
-    output: Annotated[Path | None, Option(help="Write the results here, as JSON Lines.")] = None,
+    prompt_column: PromptColumnOption = "prompt",
+    input_format: FormatOption = None,
+    output: Annotated[
+        Path | None, Option(help="Write the results here: as .csv or .tsv, or else as JSON Lines.")
+    ] = None,
     overwrite: OverwriteOption = False,
+    resume: Annotated[bool, Option("--resume", help="Go on where --output ends.")] = False,
     prefix: Annotated[
         list[str] | None, Option(help="The wanted attribute: goes before the prompt, boosted.")
     ] = None,
@@ -110,109 +106,50 @@ def generate(
     options["max_new_tokens"] = max_new_tokens
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
-    records = prompt_records(prompt, input_path)
-    if output is not None:
-        require_writable(output, overwrite)
+    if resume and (output is None or overwrite):
+        raise ValueError("--resume needs --output, and cannot go with --overwrite")
+    records = prompt_records(prompt, input_path, prompt_column, input_format)
+    if output is not None and is_first_process():
+        require_writable(output, overwrite or resume, resumable=True)
     flags = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
 
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
     from transformers import TextStreamer
 
+    from lapa2_ext.cli.long_run import LongRun
+    from lapa2_ext.cli.rows import Steering, schedule_of
+    from lapa2_ext.decoding import processes
     from lapa2_ext.decoding.job import Job
-    from lapa2_ext.decoding.layout import Request
 
-    schedule = _schedule(floor, alpha, bias, echo_guard)
-    row_flags, requests = [], []
-    for record in records:
-        with _blaming(record):
-            own = {name: value for name, value in record.fields.items() if value not in (None, "")}
-            mine = flags.with_own(own.get("prefix"), own.get("system"))
-            own_alpha = values.alpha(own.get("alpha", None if schedule.echo_guard else alpha))
-            anchored = values.anchor_alpha(
-                anchor, anchor_alpha, values.alpha(own.get("alpha", alpha))
-            )
-            text, branches = record.fields["prompt"], tuple(mine.built.branches())
-            row_flags.append(mine)
-            requests.append(Request(text, branches, bool(mine.system), own_alpha, anchored))
-    if (alpha or floor or bias) and not anchor and not any(any(r.prefixes) for r in requests):
+    schedule = schedule_of(floor, alpha, bias, echo_guard)
+    steering = Steering(flags, schedule, alpha, anchor, anchor_alpha)
+    chat = boosts = False
+    for order in map(steering.order, records):
+        chat, boosts = chat or order.request.chat, boosts or any(order.request.prefixes)
+    if (alpha or floor or bias) and not (anchor or boosts):
         warnings.warn("there is nothing to boost without --prefix or --system", stacklevel=1)
-    if method == "palette" and row_flags[0].fields()["against"] and not greedy and not temperature:
+    if method == "palette" and order.flags.fields()["against"] and not (greedy or temperature):
         warnings.warn("a rival flattens Palette's scores; try --temperature 0.2", stacklevel=1)
 
-    name = model or (DEFAULT_CHAT_MODEL if any(r.chat for r in requests) else DEFAULT_MODEL)
-    network, tokenizer = load_model(name, device, dtype)
-    streams = input_path is None and len(records) * samples == 1
-    if streams:
-        options["streamer"] = TextStreamer(
-            tokenizer,
-            skip_prompt=True,
-            skip_special_tokens=True,
-            clean_up_tokenization_spaces=False,
-        )
-    job = Job(
-        network, tokenizer, options, row_flags[0].built, schedule, reference_layout=reference_layout
-    )
-    rows = []
-    for record, request in zip(records, requests, strict=True):
-        with _blaming(record):
-            rows.append(job.lay_out(request))
-
-    seed = secrets.randbits(32) if seed is None else seed
-    settings = {
-        "reference_layout": reference_layout,
-        "model": name,
-        "dtype": str(network.dtype).removeprefix("torch."),
-        "seed": seed,
-        "greedy": not job.setting("do_sample"),
-        **{option: job.setting(option) for option in _RECORDED_OPTIONS},
-    }
-    if streams and not requests[0].chat:
-        print(requests[0].prompt, end="", flush=True)
-    console = Console(stderr=True)
-    # A bar would garble results that go to the same terminal.
-    quiet = streams or (output is None and sys.stdout.isatty())
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with (
-        Progress(*columns, console=console, disable=quiet, redirect_stdout=False) as progress,
-        open_results(output) as write,
-    ):
-        task = progress.add_task("Generating", total=len(rows) * samples)
-        finished = job.run(rows, batch_size, seed)
-        for record, mine, (row, results) in zip(records, row_flags, finished, strict=True):
-            extra = {key: value for key, value in record.fields.items() if key not in _ROW_SETTINGS}
-            for number, result in enumerate(results):
-                line = {"prompt": result.prompt, "text": result.text, "sample": number}
-                line |= mine.fields() | _boost_fields(row, schedule) | settings
-                if output is not None or not streams:
-                    write(with_input_fields(line, extra))
-            progress.advance(task, samples)
-
-
-def _schedule(
-    floor: float | None, alpha: float | None, bias: float | None, echo_guard: bool | None
-) -> "Schedule":
-    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, ShareFloor
-
-    given = {"--floor": floor, "--alpha": alpha, "--bias": bias}
-    if len(flags := [flag for flag, value in given.items() if value is not None]) > 1:
-        raise ValueError(f"give {flags[0]} or {flags[1]}, not both")
-    if alpha is not None:
-        return LengthAware(alpha, bool(echo_guard))
-    if bias is not None:
-        return Constant(bias, bool(echo_guard))
-    guard = echo_guard is not False
-    return HeadFloor(echo_guard=guard) if floor is None else ShareFloor(floor, guard)
-
-
-def _boost_fields(row: "Row", schedule: "Schedule") -> dict[str, Any]:
-    alpha, anchor_alpha = row.request.alpha if row.boosted else 0.0, row.request.anchor_alpha
-    return {
-        "alpha": alpha,
-        "schedule": {"name": type(schedule).__name__, **vars(schedule)} if alpha is None else None,
-        "anchor": anchor_alpha is not None,
-        "anchor_alpha": anchor_alpha,
-    }
+    name = model or (DEFAULT_CHAT_MODEL if chat else DEFAULT_MODEL)
+    with processes.joined() as team:
+        network, tokenizer = load_model(name, team.own_device(device), dtype)
+        streams = input_path is None and len(records) * samples == 1 and team.leads and not resume
+        if streams:
+            plain = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+            options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, **plain)
+        job = Job(network, tokenizer, options, order.flags.built, schedule, None, reference_layout)
+        settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
+        settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
+        run = LongRun(job, lambda: map(steering.order, records), team, settings)
+        run.check(network)
+        if streams and not chat:
+            print(order.request.prompt, end="", flush=True)
+        try:
+            run.run(output, resume, batch_size, streams)
+        except KeyboardInterrupt:
+            if output is not None and team.leads:
+                print(f"stopped; --resume goes on where {output} ends", file=sys.stderr)
+            raise
 
 
 def _sampling_options(greedy: bool, samples: int, **given: float | None) -> dict[str, Any]:
@@ -227,13 +164,3 @@ def _sampling_options(greedy: bool, samples: int, **given: float | None) -> dict
     if not 0 < options.get("top_p", 1) <= 1:
         raise ValueError("--top-p must be above 0 and at most 1")
     return {**options, "do_sample": not greedy, "num_return_sequences": samples}
-
-
-@contextlib.contextmanager
-def _blaming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if not record.place:
-            raise
-        raise ValueError(f"{record.place}: {error}") from error

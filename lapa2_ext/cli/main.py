@@ -33,8 +33,8 @@ def main() -> None:
         except OSError as error:
             _report("error", f"{error.filename}: {error.strerror}" if error.filename else error)
             sys.exit(1)
-        except (ValueError, RuntimeError) as error:
-            _report("error", error)
+        except (ValueError, RuntimeError, MemoryError) as error:
+            _report("error", str(error) or "out of memory")
             sys.exit(1)
 
 

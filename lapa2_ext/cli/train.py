@@ -15,11 +15,15 @@ from lapa2_ext.cli.common import (
     DeviceOption,
     DType,
     DTypeOption,
+    FormatOption,
     OverwriteOption,
+    TextColumnOption,
     load_model,
+    read,
     require_extra,
 )
-from lapa2_ext.records.reader import Record, read_records
+from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.reader import Record
 from lapa2_ext.records.writer import require_writable
 
 train = Typer(help="Train on your own data.", no_args_is_help=True, rich_markup_mode=None)
@@ -29,8 +33,11 @@ _MOST_LABELS = 64  # beyond, the column is hardly one of classes
 
 @train.command()
 def prefix(
-    data: Annotated[Path, Option(help="JSON Lines with 'text' and 'label' fields.")],
+    data: Annotated[Path, Option(help="Texts with labels, in JSON Lines, JSON, CSV or TSV.")],
     output: Annotated[Path, Option(help="The safetensors file to write.")],
+    text_column: TextColumnOption = "text",
+    label_column: Annotated[str, Option(help="The input's column with the labels.")] = "label",
+    input_format: FormatOption = None,
     model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     contrastive: Annotated[
         bool, Option("--contrastive", help="Also teach each prefix to reject the others' texts.")
@@ -54,7 +61,8 @@ def prefix(
     if not 0 < learning_rate < math.inf:
         raise ValueError("--learning-rate must be above 0 and finite")
     require_writable(output, overwrite)
-    pairs = [_text_and_label(record) for record in read_records(data, required=("text", "label"))]
+    records = read(data, Columns({"text": text_column, "label": label_column}), input_format)
+    pairs = [_text_and_label(record) for record in records]
     labels = sorted({label for _, label in pairs})
     if contrastive and len(labels) < 2:
         raise ValueError(
@@ -103,6 +111,7 @@ def prefix(
     checkpoint = Checkpoint(output.with_name(f"{output.name}.checkpoint"), run)
     if not resume:
         checkpoint.path.unlink(missing_ok=True)
+    accelerator.wait_for_everyone()
     loop.train(accelerator, learner, examples, settings, checkpoint)
     if accelerator.is_main_process:
         save_prefixes(output, learner.prefixes())

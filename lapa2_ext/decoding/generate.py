@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+
 from lapa2_ext.control import schedules, values
 from lapa2_ext.control.methods import Method, Prompt, checked_branches
 from lapa2_ext.control.schedules import Schedule
@@ -88,4 +90,7 @@ def generate(
         model, tokenizer, generation_options, method or plain, schedule, layers, reference_layout
     )
     rows = [job.lay_out(request) for request in requests]
-    return [result for _, samples in job.run(rows, batch_size, seed) for result in samples]
+    size = job.batch_rows(batch_size)
+    seed = int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed
+    batches = (job.run(rows[i : i + size], i, seed) for i in range(0, len(rows), size))
+    return [result for batch in batches for result in batch]

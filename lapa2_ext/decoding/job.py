@@ -1,7 +1,10 @@
 """A model with its method and options, which turns requests into results a batch at a time."""
 
+import gc
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +57,8 @@ class Job:
         self._layout = Layout(tokenizer, models.virtual_tokens(self._model), joint)
         self.options = with_defaults(self._model, options)
         self.samples: int = self.setting("num_return_sequences") or 1
+        self._most_texts = math.inf  # in one batch; it falls when memory runs out
+        self._is_steerable = False  # known to be
         self._obstacle = decoder.obstacle(self._model) or rules.obstacle(self._model, self.options)
 
         trained = [prefix for prefix in method.branches() if isinstance(prefix, SoftPrefix)]
@@ -75,27 +80,50 @@ class Job:
             )
         self._uses_our_loop(length + new)
         if row.boosted:
-            models.require_steerable(self._model)
-            call.require_supported(self._model, self.options)
+            self._require_steerable()
         return row
 
-    def run(
-        self, rows: Sequence[Row], batch_size: int | None, seed: int | None
-    ) -> Iterator[tuple[Row, list[Result]]]:
-        """Each row with its samples, in order, as its batch finishes."""
-        size = max(_DEFAULT_BATCH_TEXTS // self.samples, 1) if batch_size is None else batch_size
-        if size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {size}")
-        if seed is None:
-            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-        for first in range(0, len(rows), size):
-            part = rows[first : first + size]
-            streams = itertools.product(
-                [seed % 2**64], range(first, first + len(part)), range(self.samples)
-            )
-            new = iter(self._continue(part, [*streams]))
-            for row in part:
-                yield row, [self._result(row, next(new)) for _ in range(self.samples)]
+    def batch_rows(self, wanted: int | None) -> int:
+        if wanted is not None and wanted < 1:
+            raise ValueError(f"batch_size must be at least 1, not {wanted}")
+        return wanted or max(_DEFAULT_BATCH_TEXTS // self.samples, 1)
+
+    def run(self, rows: Sequence[Row], first: int, seed: int) -> list[Result]:
+        """The samples of one batch, row by row. `first` is its first row's number in the job."""
+        if len(rows) > 1 and len(rows) * self.samples > self._most_texts:
+            half = len(rows) // 2
+            return self.run(rows[:half], first, seed) + self.run(rows[half:], first + half, seed)
+        size = int(min(self.samples, self._most_texts))
+        new: list[list[int]] = []
+        try:
+            for start in range(0, self.samples, size):
+                samples = range(self.samples)[start : start + size]
+                numbers = range(first, first + len(rows))
+                new += self._continue(rows, [*itertools.product([seed % 2**64], numbers, samples)])
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error) or not self._halve(len(rows), size):
+                raise
+        else:
+            return [self._result(rows[i // self.samples], ids) for i, ids in enumerate(new)]
+        gc.collect()  # only here, past the handler, is the failed attempt's memory free
+        return self.run(rows, first, seed)
+
+    def _halve(self, rows: int, samples: int) -> bool:
+        """Whether a smaller batch can be tried. The stock loop keeps a row's samples together."""
+        least = 1 if self._obstacle is None else self.samples
+        if rows * samples <= least or self.options.get("streamer") is not None:
+            return False
+        self._most_texts = max(rows * samples // 2, least)
+        warnings.warn(
+            f"out of memory; going on with {self._most_texts} texts at a time", stacklevel=1
+        )
+        return True
+
+    def _require_steerable(self) -> None:
+        if not self._is_steerable:
+            models.require_steerable(self._model)
+            call.require_supported(self._model, self.options)
+            self._is_steerable = True
 
     def _uses_our_loop(self, slots: int) -> bool:
         """Raises if it cannot, and the stock loop cannot run the method."""
@@ -107,6 +135,8 @@ class Job:
     def _continue(self, rows: Sequence[Row], streams: list[tuple[int, ...]]) -> list[list[int]]:
         """The new tokens of each sample."""
         model, options, streamer = self._model, self.options, self.options.get("streamer")
+        if len(streams) < self.samples:
+            options = options | {"num_return_sequences": len(streams)}
         by_branch = zip(*(row.branches for row in rows), strict=True)
         branches = [*itertools.chain(*by_branch)]
         batch = Batch.of(branches, model.device, self._layout.virtual, self._schedule)
@@ -147,3 +177,8 @@ class Job:
         )
         text = whole.removeprefix(before) if whole.startswith(before) else alone
         return Result(row.request.prompt, text, ids)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = "can't allocate memory" in str(error)  # torch has no class for this
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lapa2_ext.evaluation import counting
-from lapa2_ext.records.reader import Record, read_records
-from lapa2_ext.records.writer import FORMAT_VERSION
+from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.reader import Format, Record, Records
+from lapa2_ext.records.results import FORMAT_VERSION, from_table
 
 # Ours, an input's that passed through, and the authors'.
 _TARGET_FIELDS = ("target", "label", "sentiment", "topic")
@@ -40,18 +41,29 @@ class Text:
         return kept.strip() if 2 * len(kept) >= len(part) else ""
 
 
+def read_file(path: Path, column: str = "text", form: Format | None = None) -> Records:
+    optional = ("prompt", "prefix", "system", *_TARGET_FIELDS)
+    return Records(path, Columns({"text": column}, optional), form)
+
+
 def read_texts(
     source: str | os.PathLike[str] | Iterable[Any], prefix: str | None, target: str | None
 ) -> list[Text]:
     """`prefix` and `target` take the place of the records' own."""
     if isinstance(source, str | os.PathLike):
-        records: Iterable[Record] = read_records(Path(source), required=("text",))
+        source = read_file(Path(source))
+    if isinstance(source, Records):
+        records = (_restored(x) if source.format == Format.csv else x for x in source)
     else:
         records = (Record(_fields(item), f"text {i}") for i, item in enumerate(source))
     texts = [_text(record, prefix, target) for record in records]
     if not texts:
         raise ValueError("there are no texts to evaluate")
     return texts
+
+
+def _restored(row: Record) -> Record:
+    return Record(from_table(row.fields), row.place) if "format_version" in row.fields else row
 
 
 def _fields(item: Any) -> dict[str, Any]:

@@ -1,10 +1,27 @@
-"""Reading JSON Lines."""
+"""The one reader of users' files. docs/files.md says what it takes."""
 
-import io
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
+
+from lapa2_ext.records import json_records, tables
+from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.source import Source
+
+
+class Format(StrEnum):
+    json = "json"
+    csv = "csv"
+    text = "text"
+
+
+_SUFFIXES = {".json": Format.json, ".jsonl": Format.json, ".csv": Format.csv, ".tsv": Format.csv}
+_LIKE_JSON = re.compile(r'\{\s*("|$)|\[\s*([{"]|$)')
+_LIKE_A_HEADER = re.compile(r'"?\w[\w ]*"?([,;\t]"?\w[\w ]*"?)+')
 
 
 @dataclass(frozen=True)
@@ -13,34 +30,56 @@ class Record:
     place: str  # "prompts.jsonl, line 3", for messages
 
 
-def read_records(path: Path, required: tuple[str, ...]) -> list[Record]:
-    """One object a line, each with the `required` fields. Blank lines are passed over."""
-    records = []
-    for number, line in enumerate(io.StringIO(_read_text(path), newline=None), start=1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            fields = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{place}: not valid JSON ({error.msg}); each line must be one object"
-            ) from None
-        for name in required:
-            if not isinstance(fields, dict) or name not in fields:
-                raise ValueError(f"{place}: expected an object with a {name!r} field")
-        records.append(Record(fields, place))
-    if not records:
-        raise ValueError(f"{path} holds no records")
-    return records
+class Records:
+    """A file's records, all checked at once. Each iteration reads them again, one at a time."""
+
+    def __init__(self, path: Path, columns: Columns, form: Format | None = None) -> None:
+        self._source, self._columns = Source(path), columns
+        self.format = form or self._guess_format(path.suffix.lower())
+        self._count = sum(1 for _ in self)
+        if not self._count:
+            raise ValueError(f"{self._source.name} holds no records")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Record]:
+        read = {"json": json_records.read, "csv": tables.read, "text": _read_lines}[self.format]
+        for line, fields in read(self._source, self._columns):
+            yield Record(fields, self._source.place(line))
+
+    def _guess_format(self, suffix: str) -> Format:
+        pieces = enumerate(map(str.strip, self._source.pieces()), start=1)
+        line, first = next(((n, piece) for n, piece in pieces if piece), (1, ""))
+        if _is_json_object(first):  # whatever the file's name
+            return Format.json
+        if suffix in _SUFFIXES:
+            return _SUFFIXES[suffix]
+        if _LIKE_JSON.match(first):
+            return Format.json
+        header, required = tables.find_header(self._source, self._columns), self._columns.required
+        if len(required) > 1 or any(ours != theirs for ours, theirs in required.items()):
+            return Format.csv
+        if header and header.line == line:
+            return Format.csv
+        if header and len(header.names) > 1:
+            raise self._source.error(
+                header.line, "this may be a table's header; give --format csv or --format text"
+            )
+        return Format.csv if suffix != ".txt" and _LIKE_A_HEADER.fullmatch(first) else Format.text
 
 
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
+def _is_json_object(line: str) -> bool:
     try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
-        ) from None
+        return line.startswith("{") and isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _read_lines(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
+    name, *others = columns.required
+    if others:
+        raise ValueError(f"plain text has no {others[0]!r} column; give CSV or JSON")
+    for number, line in enumerate(source.lines(), start=1):
+        if line.strip():
+            yield number, {name: line.rstrip()}

@@ -1,55 +1,121 @@
-"""Writing results as JSON Lines. docs/cli.md describes the format."""
+"""The one writer of results. A job resumes from its output alone."""
 
 import contextlib
-import json
+import csv
+import fcntl
+import os
+import reprlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-FORMAT_VERSION = 1
+from lapa2_ext.records.results import Line, layout_for
 
-# Valid inside a JSON string, but line breaks to `str.splitlines` and to some editors.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+DIGEST = "job_digest"  # the field that stands for all that a line does not show of its job
 
 
-def require_writable(path: Path, overwrite: bool) -> None:
+def require_writable(path: Path, overwrite: bool, resumable: bool = False) -> None:
     """Fail now, rather than after a model has loaded."""
     if path.is_dir():
         raise ValueError(f"the output {path} is a folder")
     if not path.parent.is_dir():
         raise ValueError(f"the output's folder {path.parent} does not exist")
     if not overwrite and path.is_file() and path.stat().st_size:
-        raise ValueError(f"{path} already exists; pass --overwrite to replace it")
+        resume = "--resume to go on with it, or " * resumable
+        raise ValueError(f"{path} already exists; pass {resume}--overwrite to replace it")
 
 
-def with_input_fields(result: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """The result's line. An input field whose name is taken is kept as `input_<name>`."""
-    line = {**result, "format_version": FORMAT_VERSION}
-    for name, value in fields.items():
-        kept_as = name
-        while kept_as in line or (kept_as != name and kept_as in fields):
-            kept_as = f"input_{kept_as}"
-        line[kept_as] = value
-    return line
+class Writer(contextlib.AbstractContextManager["Writer"]):
+    """To `path`, or to standard output. Nothing in the file is lost before the first `write`."""
 
+    def __init__(self, path: Path | None, columns: Sequence[str]) -> None:
+        self._path, self._layout = path, layout_for(path, columns)
+        self._file: BinaryIO = sys.stdout.buffer if path is None else path.open("ab", buffering=0)
+        self._is_file = path is not None and path.is_file()
+        self._kept: int | None = 0  # bytes; None once the rest has been cut off
+        if self._is_file:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._file.close()
+                raise RuntimeError(f"another job is writing to {path}") from None
+            except OSError:
+                pass  # some network file systems have no locks
 
-@contextlib.contextmanager
-def open_results(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function that writes and flushes one line, to `path` or to standard output.
+    def __exit__(self, *_: object) -> None:
+        if self._path is not None:
+            self._file.close()
 
-    The file is opened at the first line, so a run that fails before it destroys nothing.
-    """
-    with contextlib.ExitStack() as stack:
-        stream = sys.stdout.buffer if path is None else None
+    def first_stored(self) -> Line | None:
+        return next((line for line, _ in self._stored()), None)
 
-        def write(line: dict[str, Any]) -> None:
-            nonlocal stream
-            if stream is None:
-                assert path is not None
-                stream = stack.enter_context(path.open("wb"))
-            text = json.dumps(line, ensure_ascii=False).translate(_LINE_BREAKS)
-            stream.write(f"{text}\n".encode(errors="backslashreplace"))
-            stream.flush()
+    def resume(self, expected: Iterable[Sequence[Line]]) -> int:
+        """Keeps the rows that are whole, and counts them. `expected` has each row's lines, which
+        must be the stored ones in all but their text."""
+        stored, done = self._stored(), 0
+        for row in expected:
+            if not done:
+                self._require_opening(self._layout.opening(row[0]))
+            for line in row:
+                if (found := next(stored, None)) is None:
+                    return done
+                self._require_same(found[0], line, done + 1)
+            assert found is not None
+            self._kept, done = found[1], done + 1
+        if next(stored, None) is not None:
+            raise self._refusal("it holds more results than this job has")
+        return done
 
-        yield write
+    def write(self, lines: Iterable[Line]) -> None:
+        """When this returns, they are on the disk."""
+        data = b"".join(map(self._layout.encode, lines))
+        try:
+            if self._kept is not None:
+                if self._is_file:
+                    self._file.truncate(self._kept)
+                data, self._kept = (b"" if self._kept else self._layout.header) + data, None
+            while data:
+                data = data[self._file.write(data) :]
+            self._file.flush()
+            if self._is_file:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            if self._path is None:
+                raise
+            hint = "; when that is mended, --resume goes on" * self._is_file
+            raise RuntimeError(f"cannot write to {self._path}: {error.strerror}{hint}") from error
+
+    def _stored(self) -> Iterator[tuple[Line, int]]:
+        """Each whole result, with the offset of its end."""
+        if self._path is None or not self._is_file:
+            return
+        with self._path.open("rb") as file:
+            self._require_opening(self._layout.header)
+            end = file.seek(len(self._layout.header))
+            for number, data in enumerate(self._layout.split(file), start=1):
+                try:
+                    line = self._layout.decode(data)
+                except (ValueError, csv.Error):
+                    raise self._refusal(f"its result {number} is damaged") from None
+                yield line, (end := end + len(data))
+
+    def _require_opening(self, opening: bytes) -> None:
+        if self._path is not None and self._is_file:
+            with self._path.open("rb") as file:
+                if not opening.startswith(file.read(len(opening))):
+                    raise self._refusal("it does not begin like the results of this input")
+
+    def _require_same(self, stored: Line, line: Line, row: int) -> None:
+        line = self._layout.decode(self._layout.encode(line))
+        for name in [name for name in (*line, *stored) if name not in ("text", DIGEST)]:
+            if repr(old := stored.get(name)) != repr(new := line.get(name)):  # NaN is not itself
+                raise self._refusal(
+                    f"its row {row} has the {name} {reprlib.repr(old)}, "
+                    f"where this job has {reprlib.repr(new)}"
+                )
+        if stored.get(DIGEST) != line[DIGEST]:
+            raise self._refusal("the input, --samples, the model or the soft prefixes changed")
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(f"cannot resume {self._path}: {cause}")

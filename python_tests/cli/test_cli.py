@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 
@@ -42,6 +43,7 @@ def test_one_prompt_streams_and_is_recorded(lapa2, distilgpt2, tmp_path):
             "temperature": None,
             "top_k": 200,
             "top_p": None,
+            "job_digest": ANY,
             "format_version": 1,
         }
     ]

@@ -101,7 +101,7 @@ def test_a_changed_run_is_not_resumed(lapa2, tmp_path, at_step_6):
 @pytest.mark.parametrize(
     ("data", "flags", "message"),
     [
-        ('{"text": "5 6"}', [], "line 1: expected an object with a 'label' field"),
+        ('{"text": "5 6"}', [], "line 1: there is no 'label'"),
         ('{"text": null, "label": "a"}', [], "line 1: the text must be a string"),
         ('{"text": "5 6", "label": ["a"]}', [], "line 1: the label must be"),
         ('{"text": "5 6", "label": "a"}', ["--contrastive"], "needs two labels"),

@@ -1,6 +1,9 @@
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from lapa2_ext.decoding.layout import Layout, Request
+from lapa2_ext.decoding.layout import Batch, Layout, Request
 
 
 def lay_out(tokenizer, prompt, prefix=None, system=None, anchor=True, virtual=0):
@@ -53,3 +56,22 @@ def test_an_adapters_tokens_come_first(gpt2):
         for prefix in (None, "Very positive:")
     )
     assert [row.boosts[0].positions for row in (plain, prefixed)] == [range(5), range(6, 9)]
+
+
+WORDS = st.sampled_from(["end", "End", "end.", "é", "😀", "漢字", "007", ":", "a\nb", "'s"])
+PHRASES = st.lists(WORDS, min_size=1, max_size=5).map(" ".join)
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    pairs=st.lists(st.tuples(PHRASES, PHRASES), min_size=1, max_size=4), virtual=st.integers(0, 3)
+)
+def test_in_any_padded_batch_the_spans_hold_the_prefix_and_the_prompt(gpt2, pairs, virtual):
+    tokenizer = gpt2[1]
+    rows = [lay_out(tokenizer, prompt, prefix, virtual=virtual) for prefix, prompt in pairs]
+    batch = Batch.of(rows, torch.device("cpu"), virtual)
+    for ids, spans, (prefix, prompt) in zip(batch.ids, batch.boosts.spans, pairs, strict=True):
+        texts = [tokenizer.decode(ids[start:stop]) for start, stop in spans - virtual]
+        assert texts == [prefix, f" {prompt}"]
+    assert torch.equal(batch.boosts.size, batch.boosts.spans.diff()[..., 0].float())
+    assert batch.boosts.prompt_length.tolist() == [virtual + len(row.ids) for row in rows]

@@ -231,3 +231,24 @@ def test_bad_input_is_named(options, message):
 def test_a_floor_replays_as_a_cuda_graph(schedule, rule):
     for logits, new, prompt in from_text(tiny("llama").cuda(), schedule=schedule):
         assert_follows(tiny("llama"), rule, logits.cpu(), new, prompt)
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ("cpu", "disk"),
+        pytest.param((0, "cpu"), marks=pytest.mark.gpu),
+        pytest.param((0, 1), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_model_spread_over_devices_is_steered_on_each(tmp_path, places):
+    if 1 in places and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    upper = ("model.layers.1", "model.norm", "lm_head")
+    parts = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", *upper)
+    device_map = {part: places[part in upper] for part in parts}
+    spread = type(model).from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path)
+    for logits, new, prompt in from_text(spread, schedule=FLOOR):
+        assert_follows(model, floor_rule(0.6), logits.cpu(), new, prompt)

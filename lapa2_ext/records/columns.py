@@ -1,0 +1,43 @@
+"""Finding the columns that a command uses among those of a file."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+@dataclass(frozen=True)
+class Columns:
+    required: Mapping[str, str]  # from our name to the file's
+    optional: Sequence[str] = ()
+
+    def missing(self, names: Sequence[str]) -> str | None:
+        found = set(map(plain, names))
+        return next((name for name in self.required.values() if plain(name) not in found), None)
+
+    def renamed(self, names: Sequence[str]) -> list[str]:
+        """With our names for the columns that we use. A displaced one becomes `input_<name>`."""
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"two columns are named {twice!r}")
+        ours: dict[str, str] = {}
+        for our_name, wanted in (*self.required.items(), *((x, x) for x in self.optional)):
+            alike = [name for name in names if plain(name) == plain(wanted) and name not in ours]
+            if wanted not in alike and len(alike) > 1:
+                raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the {our_name}")
+            if alike:
+                ours[wanted if wanted in alike else alike[0]] = our_name
+            elif our_name in self.required:
+                others = ", ".join(map(repr, names[:20])) or "nothing"
+                raise ValueError(
+                    f"there is no {wanted!r}, only {others}; --{our_name}-column chooses another"
+                )
+        for name in [name for name in names if name in ours.values() and name not in ours]:
+            free = name
+            while free in names or free in ours.values():
+                free = f"input_{free}"
+            ours[name] = free
+        return [ours.get(name, name) for name in names]
