@@ -13,6 +13,7 @@ import lapa2_ext
 # The model's shape, its numbers of rows, the new tokens and the rounds.
 SETTINGS = {"cpu": ("gpt2", [16], 256, 3), "cuda": ("Llama-3-8B", [1, 32], 128, 3)}
 QUICK = ("tiny", [2], 8, 1)
+SCHEDULE = lapa2_ext.ShareFloor()  # the most work: it closes the loop in every layer
 
 
 def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[..., object]]:
@@ -21,10 +22,12 @@ def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[...,
     stock = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **sampling}
 
     def steer(**options: Any) -> object:
-        with lapa2_ext.steer(model, span=(1, 4)):
+        with lapa2_ext.steer(model, span=(1, 4), schedule=SCHEDULE):
             return model.generate(**stock, **options)
 
-    ours = functools.partial(lapa2_ext.generate, model, tokenizer, PROMPT, **sampling)
+    ours = functools.partial(
+        lapa2_ext.generate, model, tokenizer, PROMPT, schedule=SCHEDULE, **sampling
+    )
     air = lapa2_ext.Air(PREFIX, against="7 8 9")
     return {
         "stock": functools.partial(model.generate, **stock),
@@ -49,7 +52,7 @@ def logits_of(run: Callable[..., object], **options: Any) -> torch.Tensor:
 
 def check(runs: dict[str, Callable[..., object]], tolerance: float) -> None:
     for actual, expected in (
-        (logits_of(runs["generate"], alpha=0), logits_of(runs["stock"])),
+        (logits_of(runs["generate"], schedule=lapa2_ext.Constant(0)), logits_of(runs["stock"])),
         (logits_of(runs["generate"]), logits_of(runs["steer"])),
     ):
         error = (actual - expected).norm() / expected.norm()

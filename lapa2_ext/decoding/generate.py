@@ -45,7 +45,7 @@ def generate(
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         chat: make the prompt the user's turn, and each text prefix a system message.
         reference_layout: use the tokens and spans of the LaPA² authors' code.
-        layers: the layers to bias, by number; all by default.
+        layers: the layers to bias, by number; by default, as the schedule has it.
         batch_size: prompts in one batch; by default, as many as make 16 rows.
         seed: makes sampling repeatable at any batch size. By default torch's generator gives one.
         generation_options: those of transformers' `generate()`, such as `num_return_sequences`.

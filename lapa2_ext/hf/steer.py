@@ -50,7 +50,7 @@ def steer(
         schedule: the rule for the bias if there is no alpha; by default `HeadFloor()`.
         anchor: boost the prompt as well: what follows the span, or a chat's last user message.
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
-        layers: the layers to bias, by number; all by default.
+        layers: the layers to bias, by number; by default, as the schedule has it.
     """
     model = models.without_compile(model)
     models.require_steerable(model)
