@@ -40,7 +40,7 @@ wheel: $(VENV)/.tools
 	tar -tf build/wheel/*.tar.gz | grep -q kernels/launch.cu
 	$(PIP) --no-deps --target build/wheel/site build/wheel/*.whl
 	cd build/wheel && export PYTHONPATH=$$PWD/site \
-	  && python -c "import lapa2_ext._C as c; assert '/wheel/site/' in c.__file__" \
+	  && python -c "import torch, lapa2_ext._C as c; assert '/wheel/site/' in c.__file__" \
 	  && site/bin/lapa2 generate --model distilbert/distilgpt2 --prefix Joyful: --prompt It --max-new-tokens 8
 
 test-oldest:
