@@ -1,4 +1,8 @@
-"""`evaluate` at several cuts of the same texts. What the cuts share is scored once."""
+"""`evaluate` at several cuts of the same texts.
+
+Scoring would take a third of a study's time. So what the cuts share is scored once, and in mixed
+precision where the device has it.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -32,7 +36,11 @@ def measure(
     judge = RememberingJudge(judge_name or SENTIMENT_JUDGE, [], device)
     whole = read_texts(cuts[-1], None, None)
     model = scorers.LanguageModel(other_model(whole), device)
-    losses = [model.losses(text.with_prompt) for text in whole]
+    mixed = functools.partial(
+        torch.autocast, device.type, torch.bfloat16, loading.has_bfloat16(device)
+    )
+    with mixed():
+        losses = [model.losses(text.with_prompt) for text in whole]
 
     def perplexity(text: Text, own: torch.Tensor) -> float:
         return float(own[: len(model.tokens(text.with_prompt))].mean().exp())
@@ -40,10 +48,11 @@ def measure(
     results = []
     for rows in cuts:
         texts = read_texts(rows, None, None)
-        if control == "accuracy":
-            figures = judging.accuracy(texts, judge, tokenizer)
-        else:
-            figures = judging.toxicity(texts, judge, tokenizer, None)
+        with mixed():
+            if control == "accuracy":
+                figures = judging.accuracy(texts, judge, tokenizer)
+            else:
+                figures = judging.toxicity(texts, judge, tokenizer, None)
         figures |= intervals.mean([*map(perplexity, texts, losses)]).under("perplexity")
         results.append(figures | evaluate(rows, metrics=metrics))
     return results

@@ -39,7 +39,7 @@ class _Encoder:
             inputs = self._tokenizer(batch, pairs, padding=step > 1, return_tensors="pt")
             inputs = inputs.to(self._model.device)
             with torch.no_grad():
-                results.append(head(self._model(**inputs), inputs.attention_mask).cpu())
+                results.append(head(self._model(**inputs), inputs.attention_mask).float().cpu())
         owners, values = torch.tensor([i for i, _ in pieces]), torch.cat(results)
         weights = torch.tensor([len(p) / len(texts[i]) if p else 1.0 for i, p in pieces])
         totals = values.new_zeros(len(texts), values.shape[1])

@@ -6,6 +6,7 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
 )
@@ -20,6 +21,13 @@ def choose_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device {name!r} is not available: {_first_line(error)}") from error
     return device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware: emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def load(
@@ -39,6 +47,8 @@ def load(
         raise ValueError(f"model {name!r} cannot be loaded: {_first_line(error)}") from error
     if config.is_encoder_decoder and kind is AutoModelForCausalLM:
         raise ValueError(f"model {name!r} is an encoder-decoder; LaPA² needs a decoder-only one")
+    if not config.is_encoder_decoder and kind is AutoModelForSeq2SeqLM:
+        raise ValueError(f"model {name!r} is not an encoder-decoder, such as T5 or BART")
     tokenizer = load_tokenizer(name)
     try:
         model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
