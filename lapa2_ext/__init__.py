@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lapa2_ext.hf.prefix_files import load_prefixes
     from lapa2_ext.hf.steer import steer
     from lapa2_ext.ops.attention import biased_attention
+    from lapa2_ext.summarization.summarize import summarize
 
 __all__ = [
     "Air",
@@ -43,6 +44,7 @@ __all__ = [
     "generate",
     "load_prefixes",
     "steer",
+    "summarize",
 ]
 __version__ = "0.1.0"
 
@@ -60,6 +62,7 @@ _MODULES = {
     "generate": "decoding.generate",
     "load_prefixes": "hf.prefix_files",
     "steer": "hf.steer",
+    "summarize": "summarization.summarize",
 }
 
 

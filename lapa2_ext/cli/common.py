@@ -1,17 +1,24 @@
 """What several commands need. It imports torch only when a model loads."""
 
+import contextlib
 import importlib.util
 import os
+import reprlib
 import sys
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Format, Record, Records
 from lapa2_ext.records.source import STANDARD_INPUT
+from lapa2_ext.records.writer import require_writable
+
+if TYPE_CHECKING:
+    from lapa2_ext.summarization.summarizer import Summarizer
 
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -34,6 +41,10 @@ ModelOption = Annotated[
     ),
 ]
 OverwriteOption = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+OutputOption = Annotated[
+    Path | None, Option(help="Write the results here: as .csv or .tsv, or else as JSON Lines.")
+]
+ResumeOption = Annotated[bool, Option("--resume", help="Go on where --output ends.")]
 PromptOption = Annotated[list[str] | None, Option(help="A text to continue. Repeatable.")]
 InputOption = Annotated[
     Path | None,
@@ -45,16 +56,19 @@ FormatOption = Annotated[
 ]
 PromptColumnOption = Annotated[str, Option(help="The input's column with the prompts.")]
 TextColumnOption = Annotated[str, Option(help="The input's column with the texts.")]
+ArticleColumnOption = Annotated[str, Option(help="The input's column with the documents.")]
+
+ALIASES = {"article": ("document", "text"), "summary": ("highlights",)}
 
 
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def read(path: Path, columns: Columns, form: Format | None) -> Records:
+def read(path: Path, columns: Columns, form: Format | None, whole: bool = False) -> Records:
     if path == STANDARD_INPUT and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         raise ValueError("several processes cannot share standard input; give a file")
-    return Records(path, columns, form)
+    return Records(path, columns, form, whole)
 
 
 def prompt_records(
@@ -71,6 +85,22 @@ def prompt_records(
     raise ValueError("give either --prompt or --input")
 
 
+@contextlib.contextmanager
+def blaming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not record.place:
+            raise
+        raise ValueError(f"{record.place}: {error}") from error
+
+
+def text_in(record: Record, name: str) -> str:
+    if not isinstance(text := record.fields[name], str) or not text.strip():
+        raise ValueError(f"{record.place}: the {name} must be a text, not {reprlib.repr(text)}")
+    return text
+
+
 def quieten_loading() -> None:
     from transformers.utils import logging
 
@@ -83,6 +113,23 @@ def load_model(name: str, device: str, dtype: DType) -> tuple[Any, Any]:
 
     quieten_loading()
     return load(name, choose_device(device), dtype.value)
+
+
+def load_summarizer(name: str, device: str, dtype: DType) -> "Summarizer":
+    from transformers import AutoModelForSeq2SeqLM
+
+    from lapa2_ext.hf.loading import choose_device, load
+    from lapa2_ext.summarization.summarizer import Summarizer
+
+    quieten_loading()
+    return Summarizer(*load(name, choose_device(device), dtype.value, AutoModelForSeq2SeqLM))
+
+
+def require_output(output: Path | None, overwrite: bool, resume: bool) -> None:
+    if resume and (output is None or overwrite):
+        raise ValueError("--resume needs --output, and cannot go with --overwrite")
+    if output is not None and is_first_process():
+        require_writable(output, overwrite or resume, resumable=True)
 
 
 def require_extra(extra: str, module: str) -> None:

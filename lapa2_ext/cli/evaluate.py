@@ -24,14 +24,14 @@ LabelsOption = Annotated[
 
 
 def evaluate(
-    file: Annotated[Path, Argument(help="Results of `lapa2 generate`, or any with a 'text'.")],
+    file: Annotated[Path, Argument(help="Results of `lapa2`, or any records with a 'text'.")],
     text_column: TextColumnOption = "text",
     input_format: FormatOption = None,
     metrics: Annotated[
         list[str] | None,
         Option(
-            help="Any of accuracy, toxicity, perplexity, dist, repetition, echo and relevance, "
-            "with commas between.  [default: all that the file allows, except toxicity]"
+            help="Any of accuracy, toxicity, perplexity, dist, repetition, echo, relevance, "
+            "rouge and length, with commas between.  [default: those that suit the file]"
         ),
     ] = None,
     judge: JudgeOption = None,
@@ -39,7 +39,7 @@ def evaluate(
     labels: LabelsOption = None,
     prefix: Annotated[str | None, Option(help="For echoes, if the file has no prefix.")] = None,
     tokenizer: Annotated[
-        str | None, Option(help="For Dist-n and positions.  [default: FacebookAI/roberta-base]")
+        str | None, Option(help="[default: FacebookAI/roberta-base; for length, the texts' model]")
     ] = None,
     perplexity_model: Annotated[
         str | None, Option(help="[default: gpt2; for gpt2's own texts, SmolLM2-135M-Instruct]")
@@ -89,7 +89,8 @@ def _show(figures: dict[str, Any]) -> None:
 
     for key, value in figures.items():
         if f"{key}_interval" in figures:
-            add(key.replace("_last", ", last 64 tokens").replace("_", ", "), figures, key)
+            name = key.replace("_last", ", last 64 tokens").replace("_geometric", ", geometric")
+            add(name.replace("_", " "), figures, key)
         elif key.endswith("_by_position"):
             for window in value:
                 name = f"  tokens {window['start'] + 1}-{window['stop']} ({window['texts']} texts)"

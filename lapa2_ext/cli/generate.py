@@ -1,7 +1,6 @@
 """`lapa2 generate`."""
 
 import math
-import sys
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,15 +16,16 @@ from lapa2_ext.cli.common import (
     FormatOption,
     InputOption,
     ModelOption,
+    OutputOption,
     OverwriteOption,
     PromptColumnOption,
     PromptOption,
-    is_first_process,
+    ResumeOption,
     load_model,
     prompt_records,
+    require_output,
 )
 from lapa2_ext.cli.method_flags import MethodFlags, MethodName
-from lapa2_ext.records.writer import require_writable
 
 
 def generate(
@@ -33,11 +33,9 @@ def generate(
     input_path: InputOption = None,
     prompt_column: PromptColumnOption = "prompt",
     input_format: FormatOption = None,
-    output: Annotated[
-        Path | None, Option(help="Write the results here: as .csv or .tsv, or else as JSON Lines.")
-    ] = None,
+    output: OutputOption = None,
     overwrite: OverwriteOption = False,
-    resume: Annotated[bool, Option("--resume", help="Go on where --output ends.")] = False,
+    resume: ResumeOption = False,
     prefix: Annotated[
         list[str] | None, Option(help="The wanted attribute: goes before the prompt, boosted.")
     ] = None,
@@ -106,16 +104,13 @@ def generate(
     options["max_new_tokens"] = max_new_tokens
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
-    if resume and (output is None or overwrite):
-        raise ValueError("--resume needs --output, and cannot go with --overwrite")
+    require_output(output, overwrite, resume)
     records = prompt_records(prompt, input_path, prompt_column, input_format)
-    if output is not None and is_first_process():
-        require_writable(output, overwrite or resume, resumable=True)
     flags = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
 
     from transformers import TextStreamer
 
-    from lapa2_ext.cli.long_run import LongRun
+    from lapa2_ext.cli.generation import Generation
     from lapa2_ext.cli.rows import Steering, schedule_of
     from lapa2_ext.decoding import processes
     from lapa2_ext.decoding.job import Job
@@ -140,16 +135,11 @@ def generate(
         job = Job(network, tokenizer, options, order.flags.built, schedule, None, reference_layout)
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
         settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
-        run = LongRun(job, lambda: map(steering.order, records), team, settings)
-        run.check(network)
+        run = Generation(job, lambda: map(steering.order, records), team, settings)
+        run.check_with(network, order.request.prefixes)
         if streams and not chat:
             print(order.request.prompt, end="", flush=True)
-        try:
-            run.run(output, resume, batch_size, streams)
-        except KeyboardInterrupt:
-            if output is not None and team.leads:
-                print(f"stopped; --resume goes on where {output} ends", file=sys.stderr)
-            raise
+        run.run(output, resume, job.batch_rows(batch_size), streams)
 
 
 def _sampling_options(greedy: bool, samples: int, **given: float | None) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from lapa2_ext.cli.compare import compare
 from lapa2_ext.cli.doctor import doctor
 from lapa2_ext.cli.evaluate import evaluate
 from lapa2_ext.cli.generate import generate
-from lapa2_ext.cli.train import train
+from lapa2_ext.cli.summarize import summarize
+from lapa2_ext.cli.train.prefix import prefix
+from lapa2_ext.cli.train.summarizer import summarizer
 
 app = typer.Typer(
     help="Keep a prefix or system prompt in control of a long generation (LaPA²).",
@@ -18,7 +20,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+train = typer.Typer(help="Train on your own data.", no_args_is_help=True, rich_markup_mode=None)
+train.command()(prefix)
+train.command()(summarizer)
 app.command()(generate)
+app.command()(summarize)
 app.command()(evaluate)
 app.command()(compare)
 app.add_typer(train, name="train")

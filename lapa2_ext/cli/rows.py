@@ -1,10 +1,10 @@
 """From an input record and the flags to a request, and to the lines that record it."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.method_flags import MethodFlags
 from lapa2_ext.control import values
 from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, Schedule, ShareFloor
@@ -44,7 +44,7 @@ class Order:
         return {name: x for name, x in self.record.fields.items() if name not in _OWN_FIELDS}
 
     def lay_out(self, job: Job) -> Row:
-        with _blaming(self.record):
+        with blaming(self.record):
             return job.lay_out(self.request)
 
     def lines(self, row: Row, texts: list[str], settings: Line) -> list[Line]:
@@ -71,7 +71,7 @@ class Steering:
     anchor_alpha: float | None
 
     def order(self, record: Record) -> Order:
-        with _blaming(record):
+        with blaming(record):
             prefix, system, own_alpha = (_given(record, name) for name in _OWN_FIELDS[1:])
             flags, own_alpha = self.flags.with_own(prefix, system), _alpha(own_alpha)
             alpha = self.alpha if own_alpha is None else own_alpha
@@ -96,13 +96,3 @@ def _alpha(value: Any) -> float | None:
         with contextlib.suppress(ValueError):
             value = float(value.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     return values.alpha(value)
-
-
-@contextlib.contextmanager
-def _blaming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if not record.place:
-            raise
-        raise ValueError(f"{record.place}: {error}") from error

@@ -101,7 +101,7 @@ class Job:
                 numbers = range(first, first + len(rows))
                 new += self._continue(rows, [*itertools.product([seed % 2**64], numbers, samples)])
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error) or not self._halve(len(rows), size):
+            if not is_out_of_memory(error) or not self._halve(len(rows), size):
                 raise
         else:
             return [self._result(rows[i // self.samples], ids) for i, ids in enumerate(new)]
@@ -179,6 +179,6 @@ class Job:
         return Result(row.request.prompt, text, ids)
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     on_cpu = "can't allocate memory" in str(error)  # torch has no class for this
     return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

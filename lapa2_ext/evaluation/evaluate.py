@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from lapa2_ext.evaluation import counting, intervals, judging, scorers
+from lapa2_ext.evaluation import counting, intervals, judging, scorers, summaries
 from lapa2_ext.evaluation.texts import Text, read_texts
 from lapa2_ext.hf import loading
 
 FORMAT_VERSION = 1
-METRICS = ("accuracy", "toxicity", "perplexity", "dist", "repetition", "echo", "relevance")
+_QUALITY = ("perplexity", "dist", "repetition", "echo", "relevance")
+METRICS = ("accuracy", "toxicity", *_QUALITY, "rouge", "length")
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TOKENIZER = "FacebookAI/roberta-base"  # the paper's, for Dist-n
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -39,8 +40,8 @@ def evaluate(
 
     Args:
         texts: a file of results, or `Result`s, mappings or strings.
-        metrics: some of accuracy, toxicity, perplexity, dist, repetition, echo and relevance.
-            By default, all that the texts allow, except toxicity.
+        metrics: some of accuracy, toxicity, perplexity, dist, repetition, echo, relevance, rouge
+            and length. By default, those that suit the texts, except toxicity.
         judge: a Hugging Face classifier or entailment model. The default judges sentiment.
         target: the judge's label that the texts should have, or for toxicity the toxic one.
         labels: what an entailment model chooses among; by default, the texts' targets.
@@ -57,7 +58,7 @@ def evaluate(
         judge,
         target,
         labels,
-        tokenizer or TOKENIZER,
+        tokenizer,
         perplexity_model,
         embedder or _EMBEDDER,
     )
@@ -94,7 +95,7 @@ class _Meter:
     judge_name: str | None
     target: str | None
     labels: Sequence[str] | None
-    tokenizer_name: str
+    tokenizer_name: str | None
     perplexity_model: str | None
     embedder: str
 
@@ -107,10 +108,16 @@ class _Meter:
             return "a 'prompt' field"
         if metric == "perplexity" and not any(text.text for text in self.texts):
             return "a text that is not empty"
+        if metric == "rouge" and (bare := [x.place for x in self.texts if not x.reference]):
+            return f"a 'reference', 'summary' or 'highlights' field, which {bare[0]} lacks"
+        if metric == "length" and (bare := [x.place for x in self.texts if x.length is None]):
+            return f"a 'length' field, which {bare[0]} lacks"
         return None
 
     def possible(self) -> list[str]:
-        found = [metric for metric in METRICS[2:] if not self.lack(metric)]
+        if all(text.is_summary for text in self.texts):
+            return [metric for metric in ("rouge", "length", "repetition") if not self.lack(metric)]
+        found = [metric for metric in _QUALITY if not self.lack(metric)]
         targets = (judging.target_of(text, self._judge) or "" for text in self.texts)
         if (
             self.judge_name
@@ -145,7 +152,7 @@ class _Meter:
         figures: dict[str, Any] = {}
         for n in (1, 2, 3):
             figures |= counting.distinct(ids, n).under(f"dist{n}")
-        return figures | {"tokenizer": self.tokenizer_name}
+        return figures | {"tokenizer": self.tokenizer_name or TOKENIZER}
 
     def repetition(self) -> dict[str, Any]:
         fractions = map(counting.repetition, self._ids(add_special_tokens=False))
@@ -160,12 +167,22 @@ class _Meter:
         cosines = torch.cosine_similarity(embed(prompts), embed(texts))
         return intervals.mean(cosines.tolist()).under("relevance") | {"embedder": self.embedder}
 
+    def rouge(self) -> dict[str, Any]:
+        return summaries.rouge(self.texts)
+
+    def length(self) -> dict[str, Any]:
+        """In the tokens of the model that wrote the texts."""
+        name, *others = {self.tokenizer_name or text.model for text in self.texts}
+        if name is None or others:
+            raise ValueError("length needs a --tokenizer, as the texts do not name one model")
+        return summaries.length(self.texts, loading.load_tokenizer(name))
+
     def _ids(self, **options: bool) -> list[list[int]]:
         return [self._tokenizer.encode(text.text, verbose=False, **options) for text in self.texts]
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        return loading.load_tokenizer(self.tokenizer_name)
+        return loading.load_tokenizer(self.tokenizer_name or TOKENIZER)
 
     @functools.cached_property
     def _judge(self) -> scorers.Judge:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lapa2_ext.evaluation import counting
-from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.columns import Columns, plain
 from lapa2_ext.records.reader import Format, Record, Records
 from lapa2_ext.records.results import FORMAT_VERSION, from_table
 
 # Ours, an input's that passed through, and the authors'.
 _TARGET_FIELDS = ("target", "label", "sentiment", "topic")
+_REFERENCE_FIELDS = ("reference", "summary", "highlights")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Text:
     is_reply: bool  # of a chat, so that it does not continue the prompt
     model: str | None
     place: str
+    reference: str | None = None  # a summary to compare with
+    length: Any = None  # the wanted one
+    is_summary: bool = False
 
     @property
     def with_prompt(self) -> str:
@@ -82,6 +86,7 @@ def _text(record: Record, prefix: str | None, target: str | None) -> Text:
         raise ValueError(f"{record.place}: format version {version} is unknown; upgrade lapa2_ext")
     prefixes = prefix or fields.get("prefix") or fields.get("system") or []
     own_target = next((fields[name] for name in _TARGET_FIELDS if name in fields), None)
+    found = {plain(name): value for name, value in fields.items()}
     return Text(
         text,
         prompt=str(fields["prompt"]) if "prompt" in fields else None,
@@ -90,4 +95,7 @@ def _text(record: Record, prefix: str | None, target: str | None) -> Text:
         is_reply="system" in fields,
         model=fields.get("model"),
         place=record.place,
+        reference=next((str(found[name]) for name in _REFERENCE_FIELDS if name in found), None),
+        length=found.get("length"),
+        is_summary="long_input" in record.fields and "format_version" in fields,
     )

@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from lapa2_ext.control.boosts import Feedback
 from lapa2_ext.ops import feedback, pytorch
@@ -81,11 +79,6 @@ class Step:
     def _place(self, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
         dropped = (self.end - keys).clamp(min=0)
         return (self.spans - dropped[:, None, None]).to(device), (self.end - dropped).to(device)
-
-
-def register() -> None:
-    AttentionInterface.register(NAME, attention)
-    AttentionMaskInterface.register(NAME, sdpa_mask)  # without one, padding would be dropped
 
 
 def attention(

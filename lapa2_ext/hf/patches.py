@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
 from lapa2_ext.hf import attention
 from lapa2_ext.hf.models import text_config
 
@@ -51,17 +54,23 @@ def shadowed(owner: object, name: str, method: Callable[..., Any]) -> Iterator[N
 
 
 def our_attention(model: Any) -> AbstractContextManager[None]:
-    """Route the model's attention to ours. The setting is the config's, which models may share."""
-    config = text_config(model)
+    return attention_of(text_config(model), attention.NAME, attention.attention)
+
+
+def attention_of(
+    config: Any, name: str, function: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Route attention to `function`. The setting is the config's, which models may share."""
 
     @contextlib.contextmanager
     def switch() -> Iterator[None]:
-        attention.register()
+        AttentionInterface.register(name, function)
+        AttentionMaskInterface.register(name, sdpa_mask)  # without one, padding would be dropped
         previous = config._attn_implementation
-        config._attn_implementation = {"": attention.NAME}  # this form spares the sub-configs
+        config._attn_implementation = {"": name}  # this form spares the sub-configs
         try:
             yield
         finally:
             config._attn_implementation = {"": previous}
 
-    return shared(config, "attention", switch)
+    return shared(config, name, switch)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 def plain(name: str) -> str:
@@ -13,10 +13,17 @@ def plain(name: str) -> str:
 class Columns:
     required: Mapping[str, str]  # from our name to the file's
     optional: Sequence[str] = ()
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of required names
 
     def missing(self, names: Sequence[str]) -> str | None:
-        found = set(map(plain, names))
-        return next((name for name in self.required.values() if plain(name) not in found), None)
+        return next((x for x in self.required.values() if not self._found(x, names)), None)
+
+    def _found(self, wanted: str, names: Sequence[str]) -> str | None:
+        """The wanted name or its first alias, if a column goes by it."""
+        present = set(map(plain, names))
+        return next(
+            (x for x in (wanted, *self.aliases.get(wanted, ())) if plain(x) in present), None
+        )
 
     def renamed(self, names: Sequence[str]) -> list[str]:
         """With our names for the columns that we use. A displaced one becomes `input_<name>`."""
@@ -25,6 +32,7 @@ class Columns:
             raise ValueError(f"two columns are named {twice!r}")
         ours: dict[str, str] = {}
         for our_name, wanted in (*self.required.items(), *((x, x) for x in self.optional)):
+            wanted = self._found(wanted, names) or wanted
             alike = [name for name in names if plain(name) == plain(wanted) and name not in ours]
             if wanted not in alike and len(alike) > 1:
                 raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the {our_name}")

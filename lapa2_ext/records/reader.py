@@ -1,5 +1,6 @@
 """The one reader of users' files. docs/files.md says what it takes."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 from lapa2_ext.records import json_records, tables
 from lapa2_ext.records.columns import Columns
-from lapa2_ext.records.source import Source
+from lapa2_ext.records.source import MAX_RECORD, Source
 
 
 class Format(StrEnum):
@@ -31,10 +32,15 @@ class Record:
 
 
 class Records:
-    """A file's records, all checked at once. Each iteration reads them again, one at a time."""
+    """A file's records, all checked at once. Each iteration reads them again, one at a time.
 
-    def __init__(self, path: Path, columns: Columns, form: Format | None = None) -> None:
-        self._source, self._columns = Source(path), columns
+    Plain text is a record a line, or with `whole`, one record.
+    """
+
+    def __init__(
+        self, path: Path, columns: Columns, form: Format | None = None, whole: bool = False
+    ) -> None:
+        self._source, self._columns, self._whole = Source(path), columns, whole
         self.format = form or self._guess_format(path.suffix.lower())
         self._count = sum(1 for _ in self)
         if not self._count:
@@ -44,7 +50,8 @@ class Records:
         return self._count
 
     def __iter__(self) -> Iterator[Record]:
-        read = {"json": json_records.read, "csv": tables.read, "text": _read_lines}[self.format]
+        read_text = _read_document if self._whole else _read_lines
+        read = {"json": json_records.read, "csv": tables.read, "text": read_text}[self.format]
         for line, fields in read(self._source, self._columns):
             yield Record(fields, self._source.place(line))
 
@@ -60,6 +67,8 @@ class Records:
         header, required = tables.find_header(self._source, self._columns), self._columns.required
         if len(required) > 1 or any(ours != theirs for ours, theirs in required.items()):
             return Format.csv
+        if self._whole and suffix and not (header and header.line == line and header.names[1:]):
+            return Format.text  # a document may have a line that says "Article"
         if header and header.line == line:
             return Format.csv
         if header and len(header.names) > 1:
@@ -77,9 +86,24 @@ def _is_json_object(line: str) -> bool:
 
 
 def _read_lines(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
-    name, *others = columns.required
-    if others:
-        raise ValueError(f"plain text has no {others[0]!r} column; give CSV or JSON")
+    name = _only_column(columns)
     for number, line in enumerate(source.lines(), start=1):
         if line.strip():
             yield number, {name: line.rstrip()}
+
+
+def _read_document(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
+    name, text = _only_column(columns), io.StringIO()
+    for piece in source.pieces():
+        text.write(piece)
+        if text.tell() > MAX_RECORD:
+            raise source.too_large(1)
+    if document := text.getvalue().strip():
+        yield 1, {name: document}
+
+
+def _only_column(columns: Columns) -> str:
+    name, *others = columns.required
+    if others:
+        raise ValueError(f"plain text has no {others[0]!r} column; give CSV or JSON")
+    return name

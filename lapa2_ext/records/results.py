@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +29,11 @@ def with_input_fields(result: Line, fields: Line) -> Line:
             kept_as = f"input_{kept_as}"
         line[kept_as] = value
     return line
+
+
+def passed_values(fields: Line) -> list[str]:
+    """What tells one row's own fields from another's, in any format of file."""
+    return sorted(str(value) for value in fields.values() if value not in (None, ""))
 
 
 def from_table(cells: Line) -> Line:
@@ -60,7 +66,8 @@ class JsonLines:
 
     def opening(self, line: Line) -> bytes:
         """How a file begins whose first result is this, whatever its text."""
-        return self.encode({"prompt": line["prompt"], "text": ""}).removesuffix(b'"}\n')
+        before = dict(itertools.takewhile(lambda field: field[0] != "text", line.items()))
+        return self.encode(before | {"text": ""}).removesuffix(b'"}\n')
 
 
 class Table:

@@ -1,5 +1,7 @@
 """The state of an unfinished training run."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,3 +42,8 @@ class Checkpoint:
         state = {int(index): values for index, values in groups.items()}
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
         return int(notes["step"])
+
+
+def digest(value: object) -> str:
+    """Stands in a run's description for what is too large for it."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

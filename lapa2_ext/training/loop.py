@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from lapa2_ext.training.checkpoint import Checkpoint
 
-_SAVE_SECONDS = 20
+_SAVE_SECONDS = 20  # between checkpoints, and so many for each second that one takes
 _REPORTS = 5
 _HELD_OUT_FRACTION, _MOST_HELD_OUT = 0.05, 64
 
@@ -53,7 +53,7 @@ def train(
     if settings.batch_size < processes:
         raise ValueError(f"a batch of {settings.batch_size} cannot feed {processes} processes")
     examples, held_out = split(examples, settings.seed)
-    optimizer = torch.optim.AdamW(module.parameters(), weight_decay=0)
+    optimizer = torch.optim.AdamW(module.parameters(), weight_decay=0, fused=True)
     done = checkpoint.restore(module, optimizer)
     shared, stepper = accelerator.prepare(module, optimizer, device_placement=[False, False])
     console = Console(stderr=True, highlight=False, quiet=not accelerator.is_main_process)
@@ -69,7 +69,8 @@ def train(
         console.print(f"resuming from {checkpoint.path}", markup=False, soft_wrap=True)
     losses: list[float] = []
     report(done, losses)
-    columns, saved = (*Progress.get_default_columns(), MofNCompleteColumn()), time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    due = time.monotonic() + _SAVE_SECONDS
     with Progress(*columns, console=console) as progress, _deferred_signals() as signals:
         bar = progress.add_task("Training", total=settings.steps, completed=done)
         for step in range(done + 1, settings.steps + 1):
@@ -88,9 +89,10 @@ def train(
                     f"the loss is not finite at step {step}; lower the learning rate"
                 )
             losses.append(mean_loss)
-            if accelerator.is_main_process and (stop or time.monotonic() - saved > _SAVE_SECONDS):
+            if accelerator.is_main_process and (stop or time.monotonic() > due):
+                start = time.monotonic()
                 checkpoint.save(step, module, optimizer)
-                saved = time.monotonic()
+                due = time.monotonic() + _SAVE_SECONDS * max(time.monotonic() - start, 1)
             progress.advance(bar)
             if stop:
                 console.print(f"stopped after step {step}; the same command goes on from there")

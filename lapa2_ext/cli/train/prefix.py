@@ -1,6 +1,5 @@
-"""`lapa2 train`."""
+"""`lapa2 train prefix`."""
 
-import hashlib
 import json
 import math
 import sys
@@ -8,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
 from lapa2_ext.cli.common import (
     DEFAULT_MODEL,
@@ -20,18 +19,15 @@ from lapa2_ext.cli.common import (
     TextColumnOption,
     load_model,
     read,
-    require_extra,
 )
+from lapa2_ext.cli.train.shared import RateOption, RestartOption, SeedOption, require_rate, start
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.writer import require_writable
 
-train = Typer(help="Train on your own data.", no_args_is_help=True, rich_markup_mode=None)
-
 _MOST_LABELS = 64  # beyond, the column is hardly one of classes
 
 
-@train.command()
 def prefix(
     data: Annotated[Path, Option(help="Texts with labels, in JSON Lines, JSON, CSV or TSV.")],
     output: Annotated[Path, Option(help="The safetensors file to write.")],
@@ -48,18 +44,15 @@ def prefix(
     steps: Annotated[int, Option(min=1, help="Updates of the prefixes.")] = 120,
     batch_size: Annotated[int, Option(min=1, help="Texts in a step.")] = 8,
     max_tokens: Annotated[int, Option(min=2, help="Learn from this much of each text.")] = 64,
-    learning_rate: Annotated[float, Option(help="At its peak.")] = 1e-3,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
-    resume: Annotated[
-        bool, Option("--resume/--restart", help="What to do with an interrupted run.")
-    ] = True,
+    learning_rate: RateOption = 1e-3,
+    seed: SeedOption = 0,
+    resume: RestartOption = True,
     overwrite: OverwriteOption = False,
     device: DeviceOption = "auto",
     dtype: DTypeOption = DType.auto,
 ) -> None:
     """Learn one soft prefix for each label, with the model frozen."""
-    if not 0 < learning_rate < math.inf:
-        raise ValueError("--learning-rate must be above 0 and finite")
+    require_rate(learning_rate)
     require_writable(output, overwrite)
     records = read(data, Columns({"text": text_column, "label": label_column}), input_format)
     pairs = [_text_and_label(record) for record in records]
@@ -71,22 +64,17 @@ def prefix(
     if len(labels) > _MOST_LABELS:
         raise ValueError(f"{data} has {len(labels)} different labels; the limit is {_MOST_LABELS}")
     slots = slots or (10 if contrastive else 20)
-    require_extra("train", "accelerate")
+    accelerator, device = start(device)
 
     import torch
-    from accelerate import Accelerator
 
     from lapa2_ext.hf import models, soft
-    from lapa2_ext.hf.loading import choose_device
     from lapa2_ext.hf.prefix_files import save_prefixes
     from lapa2_ext.training import loop
-    from lapa2_ext.training.checkpoint import Checkpoint
+    from lapa2_ext.training.checkpoint import Checkpoint, digest
     from lapa2_ext.training.passages import Example, telling_passages
     from lapa2_ext.training.prefix import PrefixLearner
 
-    accelerator = Accelerator(cpu=choose_device(device).type == "cpu")
-    if accelerator.num_processes > 1:
-        device = str(accelerator.device)
     network, tokenizer = load_model(model, device, dtype)
     if 1 + slots + max_tokens > (window := models.context_length(network) or math.inf):
         raise ValueError(f"--slots and --max-tokens exceed the model's window of {window}")
@@ -107,7 +95,7 @@ def prefix(
     learner = PrefixLearner(network, tokenizer, labels, slots, contrastive)
     settings = loop.Settings(steps, batch_size, learning_rate, seed)
     run = {"slots": slots, "contrastive": contrastive, "max_tokens": max_tokens, **vars(settings)}
-    run |= {"data": _digest(pairs), "model": _digest(soft.origin_of(network).weights)}
+    run |= {"data": digest(pairs), "model": digest(soft.origin_of(network).weights)}
     checkpoint = Checkpoint(output.with_name(f"{output.name}.checkpoint"), run)
     if not resume:
         checkpoint.path.unlink(missing_ok=True)
@@ -129,7 +117,3 @@ def _text_and_label(record: Record) -> tuple[str, str]:
             f"{record.place}: the label must be a word or a whole number, not {label!r}"
         )
     return text, label.strip() if isinstance(label, str) else json.dumps(label)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,0 +1,39 @@
+"""The long run of `lapa2 summarize`."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lapa2_ext.cli.common import blaming
+from lapa2_ext.cli.long_run import LongRun
+from lapa2_ext.decoding.processes import Team
+from lapa2_ext.hf import soft
+from lapa2_ext.records.reader import Record
+from lapa2_ext.records.results import Line, passed_values, with_input_fields
+from lapa2_ext.summarization.job import Job
+
+
+class Summaries(LongRun[Record]):
+    def __init__(
+        self, job: Job, orders: Callable[[], Iterator[Record]], team: Team, settings: Line
+    ) -> None:
+        super().__init__(orders, team, settings)
+        self._job = job
+
+    def check_with(self, model: Any) -> None:
+        self.check(json.dumps(soft.origin_of(model).weights).encode())
+
+    def blank(self, order: Record) -> list[Line]:
+        others = dict(order.fields)
+        article, length = others.pop("article"), others.pop("length")
+        with blaming(order):
+            line = {"text": "", "length": length, "long_input": self._job.check(article, length)}
+        return [with_input_fields(line | self.settings, others)]
+
+    def identity(self, order: Record) -> bytes:
+        return json.dumps(passed_values(order.fields)).encode()
+
+    def results(self, orders: list[Record], first: int) -> Iterator[Line]:
+        articles, lengths = ([x.fields[name] for x in orders] for name in ("article", "length"))
+        for order, result in zip(orders, self._job.run(articles, lengths), strict=True):
+            yield self.blank(order)[0] | {"text": result.text}

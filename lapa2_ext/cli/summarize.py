@@ -1,0 +1,86 @@
+"""`lapa2 summarize`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lapa2_ext.cli.common import (
+    ALIASES,
+    ArticleColumnOption,
+    DeviceOption,
+    DType,
+    DTypeOption,
+    FormatOption,
+    OutputOption,
+    OverwriteOption,
+    ResumeOption,
+    blaming,
+    load_summarizer,
+    read,
+    require_extra,
+    require_output,
+    text_in,
+)
+from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.reader import Record
+from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
+
+
+def summarize(
+    model: Annotated[str, Option(help="From `lapa2 train summarizer`; with --exact, any.")],
+    input_path: Annotated[
+        Path, Option("--input", help="Records with an article, or one document as plain text.")
+    ],
+    length: Annotated[
+        int | None, Option(min=1, help="In tokens, for rows without a length of their own.")
+    ] = None,
+    exact: Annotated[bool, Option("--exact", help="Force the length, even mid-sentence.")] = False,
+    long_input: Annotated[
+        LongInput | None,
+        Option(help=f"For a document that exceeds the window.  [default: {DEFAULT_LONG_INPUT}]"),
+    ] = None,
+    beams: Annotated[int | None, Option(min=1, help="[default: the model's, or 1]")] = None,
+    article_column: ArticleColumnOption = "article",
+    input_format: FormatOption = None,
+    output: OutputOption = None,
+    overwrite: OverwriteOption = False,
+    resume: ResumeOption = False,
+    batch_size: Annotated[int, Option(min=1, help="Documents at a time.")] = 16,
+    device: DeviceOption = "auto",
+    dtype: DTypeOption = DType.auto,
+) -> None:
+    """Summarise documents of any length in a chosen number of tokens."""
+    require_output(output, overwrite, resume)
+    columns = Columns({"article": article_column}, ("length",), ALIASES)
+    records = read(input_path, columns, input_format, whole=True)
+    for record in records:
+        _with_length(record, length)
+    require_extra("summarize", "syntok")
+
+    from lapa2_ext.cli.summaries import Summaries
+    from lapa2_ext.decoding import processes
+    from lapa2_ext.summarization.job import Job
+
+    with processes.joined() as team:
+        summarizer = load_summarizer(model, team.own_device(device), dtype)
+        job = Job(summarizer, exact, beams, long_input, batch_size)
+        settings = {"exact": exact, "beams": job.beams, "model": model}
+        settings["dtype"] = str(summarizer.model.dtype).removeprefix("torch.")
+        run = Summaries(job, lambda: (_with_length(x, length) for x in records), team, settings)
+        run.check_with(summarizer.model)
+        run.run(output, resume, batch_size)
+
+
+def _with_length(record: Record, default: int | None) -> Record:
+    text_in(record, "article")
+    length = record.fields.get("length")
+    if length is None or not str(length).strip():
+        length = default
+    elif whole := re.fullmatch(r"\s*(\d+)([.,]00?)?\s*", str(length)):  # such as "50.0"
+        length = int(whole[1])
+    with blaming(record):
+        if length is None:
+            raise ValueError("give --length, or a length in each row")
+        return Record(record.fields | {"length": checked_count("length", length)}, record.place)

@@ -1,0 +1,1 @@
+"""`lapa2 train`: one file for each thing that it trains."""

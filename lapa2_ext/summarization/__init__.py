@@ -1,0 +1,1 @@
+"""Summaries of a chosen length (LAAM), from documents of any length."""

@@ -1,0 +1,95 @@
+"""An encoder-decoder with its tokenizer: its window, its special tokens and its LAAM note."""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lapa2_ext.hf import models
+from lapa2_ext.summarization import laam
+
+Ids = list[int]
+
+_NOTE, _FORMAT_VERSION = "laam", 1  # a key of config.json, so that it goes where the model goes
+_USUAL_WINDOW, _NO_LIMIT = 512, 10**6
+
+
+class Summarizer:
+    """Sources and summaries come and go without special tokens."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = models.without_compile(model), tokenizer
+        config = models.base_of(self.model).config
+        if not config.is_encoder_decoder or not self.model.can_generate():
+            raise ValueError(
+                f"{type(self.model).__name__} is not a summariser; load an encoder-decoder, "
+                "such as T5 or BART, with AutoModelForSeq2SeqLM"
+            )
+        note = getattr(config, _NOTE, None)
+        if note is not None and (version := note.get("format_version")) != _FORMAT_VERSION:
+            raise ValueError(
+                f"the model's LAAM settings have format version {version}, "
+                f"but this release reads {_FORMAT_VERSION}; upgrade lapa2_ext"
+            )
+        self.is_biased = note is not None
+        task = (getattr(config, "task_specific_params", None) or {}).get("summarization", {})
+        self._prefix: str = (note or task).get("prefix", "")
+        self.window: int = note["window"] if note else _window(config, tokenizer)
+        self.end: int = tokenizer.eos_token_id
+        self._before_source = self._opening(tokenizer(self._prefix.rstrip()).input_ids)
+        before_summary = self._opening(tokenizer(text_target="").input_ids)
+        start = self.model.generation_config.decoder_start_token_id
+        self.decoder_opening: Ids = [start, *before_summary]
+        self.room = self.window - len(self._before_source) - 1  # for a source's own tokens
+        positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
+        self.longest_summary: int = positions - len(self.decoder_opening) - 1
+
+    def write_note(self, **training: Any) -> None:
+        note = {"format_version": _FORMAT_VERSION, "prefix": self._prefix, "window": self.window}
+        setattr(self.model.config, _NOTE, note | {"training": training})
+
+    def encode(self, text: str) -> Ids:
+        """A special token's name in the text is text."""
+        ids: Ids = self.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return ids
+
+    def decode(self, ids: Ids) -> str:
+        plain = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(ids, **plain)).strip()
+
+    def inputs(self, sources: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        rows = [[*self._before_source, *source, self.end] for source in sources]
+        return {
+            "input_ids": self.padded(rows, self.tokenizer.pad_token_id or 0),
+            "attention_mask": self.padded([[1] * len(row) for row in rows], 0),
+        }
+
+    def padded(self, rows: Sequence[Ids], value: int) -> Tensor:
+        width = max(map(len, rows))
+        filled = [row + [value] * (width - len(row)) for row in rows]
+        return torch.tensor(filled, device=self.model.device)
+
+    def aiming_at(
+        self, lengths: Sequence[int], sources: Sequence[Sequence[int]]
+    ) -> AbstractContextManager[None]:
+        if not self.is_biased:
+            return contextlib.nullcontext()
+        return laam.length_aware(
+            self.model,
+            [len(self.decoder_opening) + length for length in lengths],
+            [self.window - self.room + len(source) for source in sources],
+        )
+
+    def _opening(self, ids: Ids) -> Ids:
+        return ids[: ids.index(self.end)] if self.end in ids else ids
+
+
+def _window(config: Any, tokenizer: Any) -> int:
+    names = ("max_encoder_position_embeddings", "max_position_embeddings")
+    limits = [tokenizer.model_max_length, *(getattr(config, name, None) for name in names)]
+    return int(min((x for x in limits if x and x < _NO_LIMIT), default=_USUAL_WINDOW))
