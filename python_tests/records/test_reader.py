@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lapa2_ext.records import json_records, source, tables
+from lapa2_ext.records import json_records, reader, source, tables
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Records
 
@@ -138,6 +138,16 @@ def test_memory_does_not_grow_with_the_records(tmp_path, name, form):
         return most
 
     assert peak(20_000) < peak(2_000) + 100_000
+
+
+def test_a_whole_document_has_the_same_limit(tmp_path, monkeypatch):
+    (path := tmp_path / "a.txt").write_text("word\n" * 300)
+    assert [x.fields for x in Records(path, PROMPTS, whole=True)] == [
+        {"prompt": "\n".join(["word"] * 300)}
+    ]
+    monkeypatch.setattr(reader, "MAX_RECORD", 1000)
+    with pytest.raises(ValueError, match="longer than the limit"):
+        Records(path, PROMPTS, whole=True)
 
 
 def test_a_change_to_the_file_does_not_reach_a_running_job(tmp_path):

@@ -21,7 +21,7 @@ from lapa2_ext.cli.common import (
 from lapa2_ext.cli.train.shared import RateOption, RestartOption, SeedOption, require_rate, start
 from lapa2_ext.records.columns import Columns
 
-LBD_STEPS, STEPS, BATCH_SIZE, LEARNING_RATE = 400, 100, 8, 1e-3
+LBD_STEPS, STEPS, BATCH_SIZE, LEARNING_RATE = 500, 150, 8, 1e-3
 
 
 def summarizer(

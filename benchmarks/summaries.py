@@ -1,0 +1,109 @@
+"""LAAM on t5-small: how well the length holds, its ablation, and the ways with long documents.
+
+TRAIN and TEST hold records with `article` and `highlights`. The script resumes.
+"""
+
+import argparse
+import functools
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import runs
+from accelerate import Accelerator
+from transformers import AutoModelForSeq2SeqLM
+
+from lapa2_ext import evaluate, summarize
+from lapa2_ext.cli.train import summarizer as defaults
+from lapa2_ext.hf import loading
+from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.reader import Records
+from lapa2_ext.summarization import training
+from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput
+from lapa2_ext.summarization.summarizer import Summarizer
+from lapa2_ext.training.loop import Settings
+
+BASE = "google-t5/t5-small"
+LENGTHS = [15, 20, 50, 80, None]  # None is the reference's
+TRAININGS = ["LAAM", "no LBD", "no bias"]
+
+
+def read(path: Path) -> list[tuple[str, str]]:
+    records = Records(path, Columns({"article": "article", "summary": "highlights"}))
+    return [(record.fields["article"], record.fields["summary"]) for record in records]
+
+
+def load(name: str) -> tuple[Any, Any]:
+    return loading.load(name, loading.choose_device(None), "float32", AutoModelForSeq2SeqLM)
+
+
+def train(name: str, data: Path, folder: Path) -> float:
+    """Each takes the same number of steps. Returns the processor's minutes."""
+    start, pupil = time.process_time(), Summarizer(*load(BASE))
+    pupil.is_biased = name != "no bias"
+    lbd_steps = 0 if name == "no LBD" else defaults.LBD_STEPS
+    steps = defaults.LBD_STEPS + defaults.STEPS - lbd_steps
+    settings = Settings(steps, defaults.BATCH_SIZE, defaults.LEARNING_RATE, seed=0)
+    folder.mkdir(parents=True, exist_ok=True)
+    training.train(Accelerator(), pupil, read(data), settings, lbd_steps, None, folder)
+    return (time.process_time() - start) / 60
+
+
+def write(name: str, data: Path, length: int | None, long_input: str) -> list[dict[str, Any]]:
+    (model, tokenizer), (articles, references) = load(name), zip(*read(data), strict=True)
+    lengths = [length or len(tokenizer.tokenize(reference)) for reference in references]
+    with warnings.catch_warnings(action="ignore"):
+        results = summarize(model, tokenizer, articles, length=lengths, long_input=long_input)
+    return [
+        {"text": x.text, "token_ids": x.token_ids, "length": n, "reference": reference}
+        for x, n, reference in zip(results, lengths, references, strict=True)
+    ]
+
+
+def cut_off(texts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    decode = loading.load_tokenizer(BASE).decode
+    return [text | {"text": decode(text["token_ids"][: text["length"]])} for text in texts]
+
+
+def cells(texts: list[dict[str, Any]]) -> dict[str, str]:
+    figures = evaluate(texts, metrics=["rouge", "length"], tokenizer=BASE)
+    return {
+        "Length error": runs.cell(figures, "length_error", ".1f"),
+        "Ends a sentence": f"{figures['sentence_end']:.2f}",
+        "ROUGE-1": runs.cell(figures, "rouge1", ".3f"),
+        "ROUGE-2": f"{figures['rouge2']:.3f}",
+        "ROUGE-L": f"{figures['rougeL']:.3f}",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", type=Path, metavar="TRAIN")
+    parser.add_argument("test", type=Path, metavar="TEST")
+    parser.add_argument("--folder", type=Path, default=Path("build/summaries"), help="for the work")
+    parser.add_argument("--trainings", nargs="+", choices=TRAININGS, default=TRAININGS)
+    options = parser.parse_args()
+
+    def texts(name: str, length: int | None, way: str = DEFAULT_LONG_INPUT) -> list[dict[str, Any]]:
+        model = BASE if name == "untrained" else str(options.folder / name)
+        path = options.folder / name / f"texts-{length}-{way}.json"
+        return runs.kept(path, functools.partial(write, model, options.test, length, way))
+
+    for name in options.trainings:
+        work = functools.partial(train, name, options.train, options.folder / name)
+        minutes = runs.kept(options.folder / name / "minutes.json", work)
+        print(f"{name}: trained in {minutes:.0f} minutes of processor time\n")
+    rows = [
+        {"Training": name, "Length": str(length or "reference"), **cells(texts(name, length))}
+        for name in [*options.trainings, "untrained"]
+        for length in LENGTHS
+    ]
+    cut = cells(cut_off(texts("untrained", None)))
+    runs.print_table([*rows, {"Training": "untrained, cut off", "Length": "reference", **cut}])
+    name = options.trainings[0]
+    runs.print_table([{"Long input": way, **cells(texts(name, None, way))} for way in LongInput])
+
+
+if __name__ == "__main__":
+    main()
