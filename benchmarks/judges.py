@@ -7,6 +7,7 @@ import torch
 from accelerate import Accelerator
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from lapa2_ext.hf import loading
 from lapa2_ext.training import loop
 from lapa2_ext.training.checkpoint import Checkpoint
 
@@ -31,7 +32,8 @@ class Classifier(torch.nn.Module):
             texts, padding=True, truncation=True, max_length=96, return_tensors="pt"
         )
         answers = torch.tensor([self.labels.index(label) for _, label in pairs], device=device)
-        return self.model(**inputs.to(device)).logits, answers
+        with torch.autocast(device.type, torch.bfloat16, loading.has_bfloat16(device)):
+            return self.model(**inputs.to(device)).logits.float(), answers
 
     def forward(self, pairs: Sequence[Pair]) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(*self.logits(pairs), reduction="none")
