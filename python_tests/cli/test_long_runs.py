@@ -92,7 +92,7 @@ def interrupted(lapa2, tmp_path, monkeypatch):
     def interrupt(*arguments):
         calls.append(1)
         if len(calls) == 2:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt  # a real SIGINT is ignored in a background job
         return decode(*arguments)
 
     monkeypatch.setattr(loop, "decode", interrupt)
