@@ -27,7 +27,7 @@ class Summaries(LongRun[Record]):
         others = dict(order.fields)
         article, length = others.pop("article"), others.pop("length")
         with blaming(order):
-            line = {"text": "", "length": length, "long_input": self._job.check(article, length)}
+            line = {"length": length, "text": "", "long_input": self._job.check(article, length)}
         return [with_input_fields(line | self.settings, others)]
 
     def identity(self, order: Record) -> bytes:

@@ -86,7 +86,7 @@ def _text(record: Record, prefix: str | None, target: str | None) -> Text:
         raise ValueError(f"{record.place}: format version {version} is unknown; upgrade lapa2_ext")
     prefixes = prefix or fields.get("prefix") or fields.get("system") or []
     own_target = next((fields[name] for name in _TARGET_FIELDS if name in fields), None)
-    found = {plain(name): value for name, value in fields.items()}
+    found = {plain(str(name)): value for name, value in fields.items()}
     return Text(
         text,
         prompt=str(fields["prompt"]) if "prompt" in fields else None,

@@ -71,7 +71,8 @@ def test_summaries_resume(lapa2, tmp_path):
     lapa2(*command, "5")
     whole = (tmp_path / "o").read_bytes()
     (tmp_path / "o").write_bytes(whole[:1000])
-    assert "has the length 5, where this job has 6" in lapa2(*command, "6")[2]
+    assert "cannot resume" in lapa2(*command, "6")[2]
+    assert "has the beams 1, where this job has 2" in lapa2(*command, "5", "--beams", "2")[2]
     assert lapa2(*command, "5", "--batch-size", "7")[0] == 0
     assert (tmp_path / "o").read_bytes() == whole
 
@@ -97,3 +98,9 @@ def test_a_bad_row_is_named_before_a_model_loads(lapa2, tmp_path, row, message):
     (tmp_path / "in.jsonl").write_text(json.dumps(row))
     code, _, err = lapa2(*SUMMARIZE, "--model", "./absent", "--input", "in.jsonl")
     assert (code, len(err.splitlines())) == (1, 1) and message in err
+
+
+def test_resume_does_not_take_a_document_for_a_half_written_result(lapa2, tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('{"text": "Word1."}')
+    command = [*SUMMARIZE, "--input", path.name, "--output", path.name, "--length", "5", "--resume"]
+    assert lapa2(*command)[0] == 1 and path.read_text() == '{"text": "Word1."}'
