@@ -34,7 +34,7 @@ def test_an_extract_is_the_greedy_choice_by_rouge(summarizer, seed):
         options = [[*kept, i] for i in range(12) if i not in kept and len(ids([*kept, i])) <= room]
         kept = max([kept, *options], key=recall)
     sentences = [*sentences_of(summarizer, " ".join(texts))]
-    assert extract(sentences, words_of(reference), room) == (pytest.approx(recall(kept)), ids(kept))
+    assert extract(sentences, words_of(reference), room) == (pytest.approx(recall(kept)), kept)
 
 
 def test_the_ranges_are_equally_full_and_within_the_window(summarizer):
@@ -44,6 +44,12 @@ def test_the_ranges_are_equally_full_and_within_the_window(summarizer):
     counts = Counter(bisect.bisect_left([10, 20, 30, 50, 70, 90], len(x.summary)) for x in pairs)
     assert len(counts) == 7 and len(set(counts.values())) == 1
     assert all(Counter(pair.summary) <= Counter(pair.source) for pair in pairs)
+
+
+def test_a_quarter_of_the_long_articles_are_shortened(summarizer):
+    draw = random.Random(0)
+    pairs = balanced(summarizer, [(document(draw, 60), document(draw, 20)) for _ in range(60)])
+    assert 0.15 < sum(len(pair.source) < summarizer.room for pair in pairs) / len(pairs) < 0.35
 
 
 def test_sentences_across_abbreviations_and_wrapped_lines(summarizer):
