@@ -72,10 +72,11 @@ def read(path: Path, columns: Columns, form: Format | None, whole: bool = False)
 
 
 def prompt_records(
-    prompts: list[str] | None, path: Path | None, column: str, form: Format | None
+    prompts: list[str] | None, path: Path | None, column: str, form: Format | None, *own: str
 ) -> Records | list[Record]:
+    """`own` names further columns that are not passed through."""
     if path is not None and not prompts:
-        records = read(path, Columns({"prompt": column}, ("prefix", "system", "alpha")), form)
+        records = read(path, Columns({"prompt": column}, ("prefix", "system", "alpha", *own)), form)
         for row in records if records.format == Format.csv else ():  # such as a row of totals
             if not (row.fields["prompt"] + row.fields.get("prefix", "")).strip():
                 raise ValueError(f"{row.place}: the prompt is empty; fill it, or remove the row")
@@ -99,6 +100,12 @@ def text_in(record: Record, name: str) -> str:
     if not isinstance(text := record.fields[name], str) or not text.strip():
         raise ValueError(f"{record.place}: the {name} must be a text, not {reprlib.repr(text)}")
     return text
+
+
+def whole_text(path: Path, column: str, form: Format | None) -> str:
+    """A document, or the texts of all records on lines of their own."""
+    records = read(path, Columns({"text": column}), form, whole=True)
+    return "\n".join(text_in(record, "text") for record in records)
 
 
 def quieten_loading() -> None:

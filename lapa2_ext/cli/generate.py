@@ -58,6 +58,13 @@ def generate(
         Path | None, Option(help="Soft prefixes from `lapa2 train prefix`, or a PEFT adapter.")
     ] = None,
     target: Annotated[str | None, Option(help="The wanted label among --prefixes.")] = None,
+    cocon: Annotated[Path | None, Option(help="A block from `lapa2 train cocon`.")] = None,
+    content: Annotated[
+        list[str] | None, Option(help="For --cocon: a text to work in. Repeatable.")
+    ] = None,
+    tau: Annotated[
+        list[float] | None, Option(help="A bias on all contents, or one for each.  [default: 0]")
+    ] = None,
     floor: Annotated[
         float | None,
         Option(help="Instead of the default rule, hold about this share in every layer."),
@@ -105,38 +112,58 @@ def generate(
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
     require_output(output, overwrite, resume)
-    records = prompt_records(prompt, input_path, prompt_column, input_format)
+    if (content or tau) and not cocon:
+        raise ValueError("--content and --tau need --cocon, from `lapa2 train cocon`")
+    if cocon and (method not in (None, "prompt") or prefixes or reference_layout):
+        raise ValueError("--cocon cannot go with --method, --prefixes or --reference-layout")
+    own_columns = ["content"] if cocon else []
+    records = prompt_records(prompt, input_path, prompt_column, input_format, *own_columns)
     flags = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
 
     from transformers import TextStreamer
 
+    from lapa2_ext.cli.contents import ContentSteering
     from lapa2_ext.cli.generation import Generation
     from lapa2_ext.cli.rows import Steering, schedule_of
+    from lapa2_ext.cocon.block import Block
+    from lapa2_ext.cocon.job import ContentJob
     from lapa2_ext.decoding import processes
     from lapa2_ext.decoding.job import Job
 
     schedule = schedule_of(floor, alpha, bias, echo_guard)
     steering = Steering(flags, schedule, alpha, anchor, anchor_alpha)
+    block = Block.load(cocon) if cocon else None
+    if cocon:
+        named = (floor, alpha, bias) != (None, None, None)
+        steering = ContentSteering(
+            **vars(steering), path=cocon, contents=content or [], taus=tau or [], scheduled=named
+        )
     chat = boosts = False
     for order in map(steering.order, records):
         chat, boosts = chat or order.request.chat, boosts or any(order.request.prefixes)
-    if (alpha or floor or bias) and not (anchor or boosts):
+    if (alpha or floor or bias) and not (anchor or boosts or cocon):
         warnings.warn("there is nothing to boost without --prefix or --system", stacklevel=1)
     if method == "palette" and order.flags.fields()["against"] and not (greedy or temperature):
         warnings.warn("a rival flattens Palette's scores; try --temperature 0.2", stacklevel=1)
 
-    name = model or (DEFAULT_CHAT_MODEL if chat else DEFAULT_MODEL)
+    name = model or (block.origin.name if block else DEFAULT_CHAT_MODEL if chat else DEFAULT_MODEL)
     with processes.joined() as team:
         network, tokenizer = load_model(name, team.own_device(device), dtype)
         streams = input_path is None and len(records) * samples == 1 and team.leads and not resume
         if streams:
             plain = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
             options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, **plain)
-        job = Job(network, tokenizer, options, order.flags.built, schedule, None, reference_layout)
+        job = (
+            ContentJob(network, tokenizer, options, schedule, block)
+            if block
+            else Job(
+                network, tokenizer, options, order.flags.built, schedule, None, reference_layout
+            )
+        )
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
         settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
         run = Generation(job, lambda: map(steering.order, records), team, settings)
-        run.check_with(network, order.request.prefixes)
+        run.check_with(network, order.request.prefixes, block.parameters() if block else ())
         if streams and not chat:
             print(order.request.prompt, end="", flush=True)
         run.run(output, resume, job.batch_rows(batch_size), streams)

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from lapa2_ext.cli.long_run import LongRun
 from lapa2_ext.cli.rows import Order
 from lapa2_ext.control.soft import SoftPrefix
@@ -26,10 +28,12 @@ class Generation(LongRun[Order]):
         )
         self._job = job
 
-    def check_with(self, model: Any, prefixes: Iterable[object]) -> None:
+    def check_with(self, model: Any, prefixes: Iterable[object], weights: Iterable[Tensor]) -> None:
+        """`weights` are any others that the texts depend on."""
         trained = (prefix for prefix in prefixes if isinstance(prefix, SoftPrefix))
+        weights = [*weights, *(x for own in trained for x in own.keys + own.values)]
         self.check(
-            *(x.float().cpu().numpy().tobytes() for own in trained for x in own.keys + own.values),
+            *(x.float().cpu().numpy().tobytes() for x in weights),
             json.dumps([self._job.samples, soft.origin_of(model).weights]).encode(),
         )
 
@@ -39,6 +43,7 @@ class Generation(LongRun[Order]):
     def identity(self, order: Order) -> bytes:
         request, passed = order.request, passed_values(order.other_fields)
         texts = [prefix for prefix in request.prefixes if isinstance(prefix, str)]
+        texts += order.extra.get("content", [])
         return json.dumps([request.prompt, texts, request.chat, request.alpha, passed]).encode()
 
     def settle(self, stored: Line) -> None:

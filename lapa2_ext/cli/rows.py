@@ -1,7 +1,7 @@
 """From an input record and the flags to a request, and to the lines that record it."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lapa2_ext.cli.common import blaming
@@ -38,10 +38,15 @@ class Order:
     flags: MethodFlags
     schedule: Schedule
     request: Request
+    extra: Line = field(default_factory=dict)  # further settings to record
 
     @property
     def other_fields(self) -> Line:
         return {name: x for name, x in self.record.fields.items() if name not in _OWN_FIELDS}
+
+    @property
+    def schedule_fields(self) -> Line:
+        return {"name": type(self.schedule).__name__, **vars(self.schedule)}
 
     def lay_out(self, job: Job) -> Row:
         with blaming(self.record):
@@ -49,12 +54,12 @@ class Order:
 
     def lines(self, row: Row, texts: list[str], settings: Line) -> list[Line]:
         alpha, anchor_alpha = self.request.alpha if row.boosted else 0.0, self.request.anchor_alpha
-        schedule = {"name": type(self.schedule).__name__, **vars(self.schedule)}
         shared = self.flags.fields() | {
             "alpha": alpha,
-            "schedule": schedule if alpha is None else None,
+            "schedule": self.schedule_fields if alpha is None else None,
             "anchor": anchor_alpha is not None,
             "anchor_alpha": anchor_alpha,
+            **self.extra,
         }
         own = ({"prompt": self.request.prompt, "text": x, "sample": n} for n, x in enumerate(texts))
         return [with_input_fields(line | shared | settings, self.other_fields) for line in own]
@@ -72,7 +77,7 @@ class Steering:
 
     def order(self, record: Record) -> Order:
         with blaming(record):
-            prefix, system, own_alpha = (_given(record, name) for name in _OWN_FIELDS[1:])
+            prefix, system, own_alpha = (given(record, name) for name in _OWN_FIELDS[1:])
             flags, own_alpha = self.flags.with_own(prefix, system), _alpha(own_alpha)
             alpha = self.alpha if own_alpha is None else own_alpha
             request = Request(
@@ -85,7 +90,7 @@ class Steering:
             return Order(record, flags, self.schedule, request)
 
 
-def _given(record: Record, name: str) -> Any:
+def given(record: Record, name: str) -> Any:
     value = record.fields.get(name)
     return None if isinstance(value, str) and not value.strip() else value
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from lapa2_ext.control.soft import Origin, SoftPrefix
-from lapa2_ext.records.tensors import Format, read_safetensors
+from lapa2_ext.records.tensors import Format, interpreting, read_safetensors
 
 _FORMAT = Format("lapa2 soft prefixes", version=1)
 _PEFT_CONFIG, _PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -42,10 +42,8 @@ def load_prefixes(path: str | os.PathLike[str]) -> dict[str, SoftPrefix]:
     path = Path(path)
     if path.name in (_PEFT_CONFIG, _PEFT_WEIGHTS) and path.with_name(_PEFT_CONFIG).exists():
         path = path.parent
-    try:
+    with interpreting(path):
         prefixes = [_read_adapter(path)] if path.is_dir() else _read_ours(path)
-    except (LookupError, TypeError, RuntimeError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from error
     for prefix in prefixes:
         if not all(part.isfinite().all() for part in prefix.keys + prefix.values):
             raise ValueError(f"{path} is damaged: the prefix {prefix.label!r} holds NaN or Inf")

@@ -33,23 +33,24 @@ def _weight_samples(model: Any) -> dict[str, Tensor]:
 
 
 def require_fit(model: Any, prefixes: Sequence[SoftPrefix]) -> None:
-    name, samples = models.base_of(model).name_or_path, _weight_samples(model)
     keys, values = keys_and_values(model, [0])
     for prefix in prefixes:
-        origin = prefix.origin
-        message = (
-            f"the prefix {prefix.label!r} was trained on {origin.name or 'another model'}, "
-            f"not on {name or 'this one'}"
-        )
-        if _shapes(prefix.keys + prefix.values) != _shapes(keys + values):
-            raise ValueError(f"{message}: their layers or heads differ")
-        for weight in samples.keys() & origin.weights.keys():
-            # The tolerance admits the same model in another precision.
-            ours, theirs = samples[weight].float().cpu(), torch.tensor(origin.weights[weight])
-            if ours.shape != theirs.shape or not ours.allclose(theirs, rtol=2**-7, atol=1e-6):
-                raise ValueError(f"{message}: their weights differ")
-        if not origin.weights and PurePath(origin.name).name != PurePath(name).name:
-            warnings.warn(f"{message}, if their names can be trusted", stacklevel=2)
+        fits = _shapes(prefix.keys + prefix.values) == _shapes(keys + values)
+        require_origin(model, prefix.origin, f"the prefix {prefix.label!r}", fits)
+
+
+def require_origin(model: Any, origin: Origin, what: str, shapes_fit: bool) -> None:
+    name, samples = models.base_of(model).name_or_path, _weight_samples(model)
+    message = f"{what} was trained on {origin.name or 'another model'}, not on {name or 'this one'}"
+    if not shapes_fit:
+        raise ValueError(f"{message}: their layers or heads differ")
+    for weight in samples.keys() & origin.weights.keys():
+        # The tolerance admits the same model in another precision.
+        ours, theirs = samples[weight].float().cpu(), torch.tensor(origin.weights[weight])
+        if ours.shape != theirs.shape or not ours.allclose(theirs, rtol=2**-7, atol=1e-6):
+            raise ValueError(f"{message}: their weights differ")
+    if not origin.weights and PurePath(origin.name).name != PurePath(name).name:
+        warnings.warn(f"{message}, if their names can be trusted", stacklevel=2)
 
 
 def _shapes(layers: Sequence[Tensor]) -> list[tuple[int, int]]:

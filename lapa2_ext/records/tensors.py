@@ -1,14 +1,16 @@
 """Our safetensors files. Each records its kind and its format version, and nothing is pickled."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -55,3 +57,19 @@ class Format:
             return tensors, {name: json.loads(note) for name, note in metadata.items()}
         except json.JSONDecodeError:
             raise ValueError(f"{path} is damaged: its metadata is not JSON") from None
+
+
+@contextlib.contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Around the code that builds something from a file's tensors and notes."""
+    try:
+        yield
+    except (LookupError, TypeError, ArithmeticError, RuntimeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from error
+
+
+def fill(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """`module` may be on the meta device, so that a damaged size allocates nothing."""
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ArithmeticError("it holds NaN or Inf")
+    module.load_state_dict({name: x.float() for name, x in tensors.items()}, assign=True)

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from lapa2_ext.cli.main import main
+from lapa2_ext.training import loop
 
 
 @pytest.fixture
@@ -18,3 +19,19 @@ def lapa2(monkeypatch, capfd, tmp_path):
         return exit_info.value.code, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def at_step_6(monkeypatch):
+    def plant(event):
+        batch = loop._batch
+
+        def interrupted(examples, step, settings):
+            if step == 5:
+                monkeypatch.setattr(loop, "_batch", batch)
+                event()
+            return batch(examples, step, settings)
+
+        monkeypatch.setattr(loop, "_batch", interrupted)
+
+    return plant

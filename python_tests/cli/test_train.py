@@ -54,22 +54,6 @@ def test_trained_prefixes_steer(lapa2, tmp_path, method):
     assert "has no label '4', only 2, 3" in lapa2(*command, "--target", "4")[2]
 
 
-@pytest.fixture
-def at_step_6(monkeypatch):
-    def plant(event):
-        batch = loop._batch
-
-        def interrupted(examples, step, settings):
-            if step == 5:
-                monkeypatch.setattr(loop, "_batch", batch)
-                event()
-            return batch(examples, step, settings)
-
-        monkeypatch.setattr(loop, "_batch", interrupted)
-
-    return plant
-
-
 def crash():
     raise RuntimeError("the power failed")
 

@@ -20,7 +20,14 @@ from lapa2_ext.cli.common import (
     load_model,
     read,
 )
-from lapa2_ext.cli.train.shared import RateOption, RestartOption, SeedOption, require_rate, start
+from lapa2_ext.cli.train.shared import (
+    RateOption,
+    RestartOption,
+    SeedOption,
+    checkpoint_for,
+    require_rate,
+    start,
+)
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.writer import require_writable
@@ -71,7 +78,7 @@ def prefix(
     from lapa2_ext.hf import models, soft
     from lapa2_ext.hf.prefix_files import save_prefixes
     from lapa2_ext.training import loop
-    from lapa2_ext.training.checkpoint import Checkpoint, digest
+    from lapa2_ext.training.checkpoint import digest
     from lapa2_ext.training.passages import Example, telling_passages
     from lapa2_ext.training.prefix import PrefixLearner
 
@@ -96,10 +103,7 @@ def prefix(
     settings = loop.Settings(steps, batch_size, learning_rate, seed)
     run = {"slots": slots, "contrastive": contrastive, "max_tokens": max_tokens, **vars(settings)}
     run |= {"data": digest(pairs), "model": digest(soft.origin_of(network).weights)}
-    checkpoint = Checkpoint(output.with_name(f"{output.name}.checkpoint"), run)
-    if not resume:
-        checkpoint.path.unlink(missing_ok=True)
-    accelerator.wait_for_everyone()
+    checkpoint = checkpoint_for(accelerator, output, run, resume)
     loop.train(accelerator, learner, examples, settings, checkpoint)
     if accelerator.is_main_process:
         save_prefixes(output, learner.prefixes())

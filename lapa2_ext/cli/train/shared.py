@@ -1,12 +1,20 @@
 """What the training commands have in common."""
 
 import math
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from lapa2_ext.cli.common import require_extra
 
+if TYPE_CHECKING:
+    from lapa2_ext.training.checkpoint import Checkpoint
+
+TextOption = Annotated[Path, Option(help="A plain text, or records with a `text`.")]
+MixedOption = Annotated[
+    bool | None, Option(help="Compute in bfloat16.  [default: where the device has it]")
+]
 RateOption = Annotated[float, Option(help="At its peak.")]
 SeedOption = Annotated[int, Option(min=0, max=2**63 - 1)]
 RestartOption = Annotated[
@@ -28,3 +36,24 @@ def start(device: str) -> tuple[Any, str]:
 
     accelerator = Accelerator(cpu=choose_device(device).type == "cpu")
     return accelerator, str(accelerator.device) if accelerator.num_processes > 1 else device
+
+
+def checkpoint_for(
+    accelerator: Any, output: Path, run: dict[str, Any], resume: bool
+) -> "Checkpoint":
+    from lapa2_ext.training.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(output.with_name(f"{output.name}.checkpoint"), run)
+    if not resume:
+        checkpoint.path.unlink(missing_ok=True)
+    accelerator.wait_for_everyone()
+    return checkpoint
+
+
+def require_folder(output: Path, overwrite: bool) -> None:
+    if not output.parent.is_dir():
+        raise ValueError(f"the output's folder {output.parent} does not exist")
+    if output.exists() and not output.is_dir():
+        raise ValueError(f"the output {output} is a file, not a folder")
+    if output.exists() and any(output.iterdir()) and not overwrite:
+        raise ValueError(f"{output} is not empty; pass --overwrite to replace the model in it")

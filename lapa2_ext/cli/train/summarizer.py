@@ -18,7 +18,15 @@ from lapa2_ext.cli.common import (
     require_extra,
     text_in,
 )
-from lapa2_ext.cli.train.shared import RateOption, RestartOption, SeedOption, require_rate, start
+from lapa2_ext.cli.train.shared import (
+    MixedOption,
+    RateOption,
+    RestartOption,
+    SeedOption,
+    require_folder,
+    require_rate,
+    start,
+)
 from lapa2_ext.records.columns import Columns
 
 LBD_STEPS, STEPS, BATCH_SIZE, LEARNING_RATE = 500, 150, 8, 1e-3
@@ -41,14 +49,14 @@ def summarizer(
     resume: RestartOption = True,
     overwrite: OverwriteOption = False,
     device: DeviceOption = "auto",
-    mixed_precision: Annotated[
-        bool | None, Option(help="Compute in bfloat16.  [default: where the device has it]")
-    ] = None,
+    mixed_precision: MixedOption = None,
 ) -> None:
     """Teach a summariser to write to a chosen length (LAAM)."""
     require_rate(learning_rate)
     output = output.absolute()
-    _require_folder(output, overwrite, Path(model))
+    if output.resolve() == Path(model).resolve():
+        raise ValueError("the output must be another folder than the model's")
+    require_folder(output, overwrite)
     columns = Columns({"article": article_column, "summary": summary_column}, aliases=ALIASES)
     texts = [
         (text_in(x, "article"), text_in(x, "summary")) for x in read(data, columns, input_format)
@@ -69,14 +77,3 @@ def summarizer(
     if accelerator.is_main_process:
         print(f"wrote {output}", file=sys.stderr)
     accelerator.end_training()
-
-
-def _require_folder(output: Path, overwrite: bool, model: Path) -> None:
-    if not output.parent.is_dir():
-        raise ValueError(f"the output's folder {output.parent} does not exist")
-    if output.resolve() == model.resolve():
-        raise ValueError("the output must be another folder than the model's")
-    if output.exists() and not output.is_dir():
-        raise ValueError(f"the output {output} is a file, not a folder")
-    if output.exists() and any(output.iterdir()) and not overwrite:
-        raise ValueError(f"{output} is not empty; pass --overwrite to replace the model in it")
