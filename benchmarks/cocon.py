@@ -57,7 +57,7 @@ class Study:
 
     @torch.no_grad()
     def losses(self) -> None:
-        samples = [x._replace(offset=0) for x in self.samples[:TEXTS]]
+        samples = [x._replace(offset=0, masked=True) for x in self.samples[:TEXTS]]
         learner = ContentLearner(self.host, self.block, plain_steps=0)
         true = [x.ids[x.split :] for x in samples]
         rows = []

@@ -12,12 +12,13 @@ from lapa2_ext.records.tensors import Format, fill, interpreting
 
 _FORMAT = Format("lapa2 CoCon block", version=1)
 _RIDGE = 0.1  # of the mean variance; keeps the whitening from blowing up what it has hardly seen
+_FIT_RIDGE, _SHARPNESS, _STRENGTH = 0.02, 1.3, 2.0  # of the copier that training starts from
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [rows, heads, tokens, size]
 
 
 class Block(nn.Module):
-    """A pre-norm block that attends over [content; text so far]. It starts as the identity.
+    """A pre-norm block that attends over [content; text so far].
 
     A model's states are large, and vary mostly along a few directions. So the block whitens its
     input and scales its output, by constants that `calibrate` measures once.
@@ -53,6 +54,28 @@ class Block(nn.Module):
         self.mean.copy_(plain.mean(dim=0))
         self.whitening.copy_(axes / spreads @ axes.T)
         self.gain.copy_(states.square().mean(dim=1).sqrt().median())
+
+    @torch.no_grad()
+    def start_as_copier(self, states: Tensor, tokens: Tensor) -> None:
+        """Sets the attention to find the text's last token in the content, and to raise the next.
+
+        Both are [rows, length, width]; `tokens` are the rows of the model's head for `states`.
+        Least squares give the maps from a state to its own token and to the one before.
+        """
+        tokens = tokens.float() - tokens.float().mean(dim=(0, 1))
+        tokens = nn.functional.rms_norm(tokens, [self.width])
+        x = self._norm(states[:, 1:]).flatten(0, 1)
+        gram = x.T @ x + _FIT_RIDGE * len(x) * torch.eye(self.width, device=x.device)
+        own, before = (
+            torch.linalg.solve(gram, x.T @ y.flatten(0, 1)) for y in (tokens[:, 1:], tokens[:, :-1])
+        )
+        queries, keys = (_SHARPNESS * y / (x @ y).std() for y in (own, before))
+        self.text.weight[: self.width] = queries.T
+        self.text.weight[2 * self.width :] = 0
+        self.content.weight.copy_(torch.cat([keys.T, own.T]))
+        for bias in (self.text.bias, self.content.bias):
+            bias.zero_()
+        nn.init.eye_(self.mix.weight).mul_(_STRENGTH)
 
     def content_keys_and_values(self, states: Tensor) -> tuple[Tensor, ...]:
         return self._split(self.content(self._norm(states)))

@@ -28,6 +28,9 @@ class Host:
         lists = (x for x in model.modules() if isinstance(x, nn.ModuleList) and len(x) == count)
         self._above = next(lists)[self.layer]
         self.width: int = models.text_config(model).hidden_size
+        self.head: Tensor = model.get_output_embeddings().weight
+        if self.head.shape[1] != self.width:
+            raise ValueError("CoCon needs a model whose head is as wide as its layers")
         # A text's first state is an attention sink that says nothing, so no word should be there.
         starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, 0)
         self.start: int = next(token for token in starts if token is not None)
@@ -42,17 +45,19 @@ class Host:
 
     def lower(self, embeddings: Tensor) -> Tensor:
         """The states at the block of texts that pass on their own."""
+        start = self.embed([[self.start]] * len(embeddings))
+        return self.states(torch.cat([start, embeddings], dim=1), use_cache=False)[:, 1:]
 
+    def states(self, embeddings: Tensor, **inputs: Any) -> Tensor:
         def stop(states: Tensor) -> Tensor:
             raise _Reached(states)
 
-        start = self.embed([[self.start]] * len(embeddings))
         try:
             with self.editing(stop):
-                self.model(inputs_embeds=torch.cat([start, embeddings], dim=1), use_cache=False)
+                self.model(inputs_embeds=embeddings, **inputs)
         except _Reached as reached:
             states: Tensor = reached.args[0]
-            return states[:, 1:]
+            return states
         raise RuntimeError("the model skipped the layer above the block")
 
     def logits(self, embeddings: Tensor, last: int, **inputs: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """CoCon's four losses. A sample is split into a prompt x_a and the rest, x_b.
 
-self: of x_b, with the content x_b; no position sees its own target in the content.
+self: of x_b, with the content x_b. In half of the samples, no position sees its own target there.
 null: of x_b, with no content.
 cycle: of x_b, with the content y, which the model wrote from another prompt with the content x_b.
 adversarial: a critic tells the lower states of x_b from those of y; the block gets its gradient
@@ -8,7 +8,7 @@ reversed.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     ids: list[int]
     split: int  # the length of x_a
     offset: int  # added to its positions, so that the block knows the states of a long text
+    masked: bool  # in the self loss. If all were, it would undo the copying
     other_prompt: list[int]
     seed: int
 
@@ -45,6 +46,7 @@ def samples_of(ids: Sequence[int], host: Host, seed: int) -> list[Sample]:
             piece,
             split=int(draw.integers(_SHORTEST_PROMPT, _LONGEST_PROMPT + 1)),
             offset=int(room * draw.random() ** 3),
+            masked=number % 2 == 0,
             other_prompt=pieces[number - 1][:_SHORTEST_PROMPT],
             seed=int(draw.integers(2**63)),
         )
@@ -82,15 +84,14 @@ class ContentLearner(nn.Module):
 
     @torch.no_grad()
     def calibrate(self, samples: Sequence[Sample]) -> None:
-        found: list[Tensor] = []
-
-        def keep(states: Tensor) -> Tensor:
-            found.append(states[:, 1:].flatten(0, 1))
-            return states
-
-        for first in range(0, len(samples), 16):
-            self._logits(samples[first : first + 16], keep, last=1)
-        self.block.calibrate(torch.cat(found))
+        """As many rows of random tokens teach the copier the words that the text lacks."""
+        head, draw = self._host.head, np.random.default_rng(samples[0].seed)
+        noise = [x._replace(ids=draw.integers(len(head), size=SAMPLE).tolist()) for x in samples]
+        rows = [*samples, *noise]
+        batches = (self._inputs(rows[i : i + 16]) for i in range(0, len(rows), 16))
+        states = torch.cat([self._host.states(**inputs)[:, 1:] for inputs in batches])
+        self.block.calibrate(states[: len(samples)].flatten(0, 1))
+        self.block.start_as_copier(states, head[torch.tensor([x.ids[:-1] for x in rows])])
 
     def forward(self, samples: Sequence[Sample]) -> Tensor:
         model = self._host.model
@@ -124,9 +125,12 @@ class ContentLearner(nn.Module):
         place = torch.arange(SAMPLE, device=device) - splits[:, None]
         visible = real[:, None].expand(-1, SAMPLE, -1)
         if hide_targets:
-            visible = visible & (torch.arange(real.shape[1], device=device) != place[..., None])
-        edit, last = self._edit(content, visible, place >= 0), SAMPLE - _SHORTEST_PROMPT
-        logits = self._logits(samples, edit, last)
+            masked = torch.tensor([x.masked for x in samples], device=device)
+            hidden = place.where(masked[:, None], -1)[..., None]
+            visible = visible & (torch.arange(real.shape[1], device=device) != hidden)
+        last = SAMPLE - _SHORTEST_PROMPT
+        with self._host.editing(self._edit(content, visible, place >= 0)):
+            logits = self._host.logits(last=last, **self._inputs(samples))
         targets = torch.tensor([x.ids[-last:] for x in samples], device=device)
         losses = nn.functional.cross_entropy(
             logits.flatten(0, 1), targets.flatten(), reduction="none"
@@ -134,19 +138,16 @@ class ContentLearner(nn.Module):
         counted = place[:, -last:] >= 0
         return (losses.view_as(counted) * counted).sum(dim=1) / counted.sum(dim=1)
 
-    def _logits(self, samples: Sequence[Sample], edit: Edit, last: int) -> Tensor:
-        host = self._host
-        embeddings = host.embed([[host.start, *x.ids[:-1]] for x in samples])
+    def _inputs(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        embeddings = self._host.embed([[self._host.start, *x.ids[:-1]] for x in samples])
         rows = [[0, *range(x.offset + 1, x.offset + SAMPLE)] for x in samples]
         positions = torch.tensor(rows, device=embeddings.device)
-        with host.editing(edit):
-            return host.logits(
-                embeddings,
-                last,
-                position_ids=positions,
-                attention_mask=torch.ones_like(positions),  # or the gap would part two texts
-                use_cache=False,
-            )
+        return {
+            "embeddings": embeddings,
+            "position_ids": positions,
+            "attention_mask": torch.ones_like(positions),  # or the gap would part two texts
+            "use_cache": False,
+        }
 
     def _edit(self, content: Tensor, visible: Tensor, steered: Tensor | None) -> Edit:
         """`visible` is bool [rows, queries or 1, content]. Each call continues the one before.

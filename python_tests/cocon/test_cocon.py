@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,13 +121,31 @@ def test_the_self_and_null_losses(model, block, samples):
     for x, ours in zip(samples, learner_of(model, block, 1)(samples), strict=True):
         rest, expected = x.ids[x.split :], 0
 
-        def hiding(i, j, _, split=x.split):
-            return -math.inf if j == i - split else 0.0
+        def hiding(i, j, _, x=x):
+            return -math.inf if x.masked and j == i - x.split else 0.0
 
         for contents in ([rest], []):
             logits = uncached(model, block, [START, *x.ids[:-1]], x.split, contents, hiding)
             expected += torch.nn.functional.cross_entropy(logits[x.split :], torch.tensor(rest))
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_the_copier_raises_the_token_that_follows_in_the_content():
+    """These states hold their token and the one before, mixed by a fixed matrix."""
+    torch.manual_seed(0)
+    head, mixing = torch.randn(50, 64), torch.randn(64, 64) / 8
+    head[:, 32:] = 0
+
+    def states(ids):
+        return (head[ids] + head[ids.roll(1, dims=1)].roll(32, dims=2)) @ mixing
+
+    ids, block = torch.randint(50, [64, 30]), Block(64, 1, LAYER, None)
+    block.calibrate(states(ids).flatten(0, 1))
+    block.start_as_copier(states(ids), head[ids])
+    keys, values = block.content_keys_and_values(states(torch.arange(10, 20)[None]))
+    text = states(torch.tensor([[14, 11, 17]]))
+    out = block(text, lambda q, *_: (q @ keys.mT / 8).softmax(dim=3) @ values)
+    assert ((out - text)[0] @ head.T).argmax(dim=1).tolist() == [15, 12, 18]
 
 
 def test_the_critic_and_the_block_pull_against_each_other(model, block, samples):
@@ -143,3 +162,9 @@ def test_the_critic_and_the_block_pull_against_each_other(model, block, samples)
         expected = torch.autograd.grad(loss, weights, retain_graph=True)
         torch.testing.assert_close([x.grad for x in weights], [*expected], atol=1e-3, rtol=1e-3)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_file_of_format_version_1_opens():
+    block = Block.load(Path(__file__).parents[1] / "data" / "cocon_v1.safetensors")
+    assert (block.width, block.heads, block.layer, block.origin.name) == (4, 2, 3, "maker/tiny")
+    assert block.mix.weight.flatten().tolist() == list(range(16))

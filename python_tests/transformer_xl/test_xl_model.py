@@ -1,5 +1,6 @@
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,3 +96,9 @@ def test_the_memory_does_not_grow(model):
     model.register_forward_hook(lambda _, inputs, out: sizes.append(out[1][0].shape[1]))
     assert len([*itertools.islice(write(Reader(model, b"pin", b"", 5, 1), 1.0, seed=0), 50)]) == 50
     assert max(sizes) == len(START + b"pin") + 5 + 1
+
+
+def test_a_folder_of_format_version_1_opens():
+    model = TransformerXL.load(Path(__file__).parents[1] / "data" / "xl_v1")
+    assert model.shape == Shape(layers=1, width=2, heads=1, segment=4, clamp=8)
+    assert model.embedding.weight.flatten().tolist() == list(range(512))

@@ -40,7 +40,7 @@ def cocon(
     layer: Annotated[
         int | None, Option(min=1, help="Layers below the block.  [default: a third]")
     ] = None,
-    steps: Annotated[int, Option(min=1, help="Updates. The last tenth use all four losses.")] = 800,
+    steps: Annotated[int, Option(min=1, help="Updates. The last tenth use all four losses.")] = 300,
     batch_size: Annotated[int, Option(min=1, help="Samples of 30 tokens in a step.")] = 8,
     learning_rate: RateOption = 5e-4,
     seed: SeedOption = 0,
