@@ -42,8 +42,7 @@ class Generation(LongRun[Order]):
 
     def identity(self, order: Order) -> bytes:
         request, passed = order.request, passed_values(order.other_fields)
-        texts = [prefix for prefix in request.prefixes if isinstance(prefix, str)]
-        texts += order.extra.get("content", [])
+        texts = request.steering_texts()
         return json.dumps([request.prompt, texts, request.chat, request.alpha, passed]).encode()
 
     def settle(self, stored: Line) -> None:

@@ -27,6 +27,9 @@ class ContentRequest(Request):
     taus: tuple[float, ...]  # one for each content
     content_alpha: float | None  # for all contents as one span. None for the job's schedule
 
+    def steering_texts(self) -> list[str]:
+        return [*super().steering_texts(), *self.contents]
+
 
 class ContentJob(Job):
     """Its requests are `ContentRequest`s."""

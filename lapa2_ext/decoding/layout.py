@@ -29,11 +29,12 @@ class Request:
         if self.anchor_alpha is not None and not self.prompt.strip():
             raise ValueError("the anchor has nothing to boost: the prompt is empty")
         try:
-            "".join(
-                text for text in (self.prompt, *self.prefixes) if isinstance(text, str)
-            ).encode()
+            "".join([self.prompt, *self.steering_texts()]).encode()
         except UnicodeEncodeError:
             raise ValueError("the text holds bytes that are not valid Unicode") from None
+
+    def steering_texts(self) -> list[str]:
+        return [prefix for prefix in self.prefixes if isinstance(prefix, str)]
 
 
 @dataclass(frozen=True)
