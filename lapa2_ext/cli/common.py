@@ -103,9 +103,15 @@ def text_in(record: Record, name: str) -> str:
 
 
 def whole_text(path: Path, column: str, form: Format | None) -> str:
-    """A document, or the texts of all records on lines of their own."""
+    """A document, or the texts of all records on lines of their own.
+
+    A corpus that was stored line by line has blank records, which are left out.
+    """
     records = read(path, Columns({"text": column}), form, whole=True)
-    return "\n".join(text_in(record, "text") for record in records)
+    texts = [text_in(x, "text") for x in records if str(x.fields["text"]).strip()]
+    if not texts:
+        raise ValueError(f"every text in {path} is empty")
+    return "\n".join(texts)
 
 
 def quieten_loading() -> None:

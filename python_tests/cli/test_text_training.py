@@ -93,6 +93,14 @@ def test_a_trained_xl_scores_and_writes_its_text(lapa2):
     assert hot[0] == hot[1] != hot[2]
 
 
+def test_a_corpus_may_have_blank_records_but_not_only_those(lapa2):
+    lapa2(*XL, "--output", "xl", "--steps", "1")
+    Path("some.jsonl").write_text('{"text": ""}\n{"text": "ab"}\n{"text": " "}\n{"text": "c"}\n')
+    Path("none.jsonl").write_text('{"text": ""}\n')
+    assert json.loads(lapa2("xl", "score", "xl", "some.jsonl", "--json")[1])["bytes"] == 4
+    assert "every text in none.jsonl is empty" in lapa2("xl", "score", "xl", "none.jsonl")[2]
+
+
 @pytest.mark.parametrize(("command", "file"), [(COCON, "."), (XL, "model.safetensors")])
 def test_an_interrupted_run_resumes_to_the_same_bits(lapa2, tmp_path, at_step_6, command, file):
     lapa2(*command, "--steps", "10", "--output", "whole")
