@@ -19,7 +19,7 @@ from lapa2_ext import HeadFloor, evaluate, generate
 from lapa2_ext.cocon.block import Block
 from lapa2_ext.cocon.host import Host
 from lapa2_ext.cocon.job import ContentJob, ContentRequest
-from lapa2_ext.cocon.learner import ContentLearner, samples_of
+from lapa2_ext.cocon.learner import SAMPLE, ContentLearner, samples_of
 from lapa2_ext.evaluation import intervals
 
 TEXTS, BATCH = 120, 60
@@ -57,7 +57,7 @@ class Study:
 
     @torch.no_grad()
     def losses(self) -> None:
-        samples = [x._replace(offset=0, masked=True) for x in self.samples[:TEXTS]]
+        samples = [x._replace(offset=0, masked=[True] * SAMPLE) for x in self.samples[:TEXTS]]
         learner = ContentLearner(self.host, self.block, plain_steps=0)
         true = [x.ids[x.split :] for x in samples]
         rows = []

@@ -11,8 +11,10 @@ from lapa2_ext.control.soft import Origin
 from lapa2_ext.records.tensors import Format, fill, interpreting
 
 _FORMAT = Format("lapa2 CoCon block", version=1)
-_RIDGE = 0.1  # of the mean variance; keeps the whitening from blowing up what it has hardly seen
-_FIT_RIDGE, _SHARPNESS, _STRENGTH = 0.02, 1.3, 2.0  # of the copier that training starts from
+_WIDEST_HEAD = 256  # of the kernels
+# Shares of the mean variance. They keep an inverse from blowing up what it has hardly seen.
+_STATE_RIDGE, _TOKEN_RIDGE, _FIT_RIDGE = 0.1, 0.01, 0.02
+_SHARPNESS, _TEXT_LEAD, _STRENGTH = 1.1, 1.2, 2.0  # of the copier that training starts from
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [rows, heads, tokens, size]
 
@@ -49,10 +51,8 @@ class Block(nn.Module):
         """`states` is [tokens, width]."""
         states = states.float()
         plain = nn.functional.rms_norm(states, [self.width])
-        variances, axes = torch.linalg.eigh(plain.T.cov(correction=0))
-        spreads = (variances + _RIDGE * variances.mean()).clamp(min=1e-6).sqrt()
         self.mean.copy_(plain.mean(dim=0))
-        self.whitening.copy_(axes / spreads @ axes.T)
+        self.whitening.copy_(_whitening(plain, _STATE_RIDGE))
         self.gain.copy_(states.square().mean(dim=1).sqrt().median())
 
     @torch.no_grad()
@@ -60,19 +60,24 @@ class Block(nn.Module):
         """Sets the attention to find the text's last token in the content, and to raise the next.
 
         Both are [rows, length, width]; `tokens` are the rows of the model's head for `states`.
-        Least squares give the maps from a state to its own token and to the one before.
+        The text has the same keys, a little longer, and no values. So once a pair of tokens is
+        written, it takes the attention from the content's, and is not raised again.
         """
         tokens = tokens.float() - tokens.float().mean(dim=(0, 1))
         tokens = nn.functional.rms_norm(tokens, [self.width])
         x = self._norm(states[:, 1:]).flatten(0, 1)
         gram = x.T @ x + _FIT_RIDGE * len(x) * torch.eye(self.width, device=x.device)
+        # By least squares, the maps from a state to its own token and to the one before.
         own, before = (
             torch.linalg.solve(gram, x.T @ y.flatten(0, 1)) for y in (tokens[:, 1:], tokens[:, :-1])
         )
-        queries, keys = (_SHARPNESS * y / (x @ y).std() for y in (own, before))
-        self.text.weight[: self.width] = queries.T
-        self.text.weight[2 * self.width :] = 0
-        self.content.weight.copy_(torch.cat([keys.T, own.T]))
+        # Each head matches tokens along the axes on which a state best tells the one before.
+        spread = _whitening(tokens.flatten(0, 1), _TOKEN_RIDGE)
+        _, axes = torch.linalg.eigh((x @ before @ spread).T.cov())
+        code = (spread @ axes[:, -self.width // self.heads :]).repeat(1, self.heads)
+        queries, keys = (_SHARPNESS * y @ code / (x @ y @ code).std() for y in (own, before))
+        self.text.weight.copy_(torch.cat([queries, _TEXT_LEAD * keys, 0 * own], dim=1).T)
+        self.content.weight.copy_(torch.cat([keys, own], dim=1).T)
         for bias in (self.text.bias, self.content.bias):
             bias.zero_()
         nn.init.eye_(self.mix.weight).mul_(_STRENGTH)
@@ -109,3 +114,15 @@ class Block(nn.Module):
     def _split(self, packed: Tensor) -> tuple[Tensor, ...]:
         parts = packed.unflatten(2, (-1, self.heads, self.width // self.heads))
         return tuple(parts.permute(2, 0, 3, 1, 4))
+
+
+def fewest_heads(width: int) -> int:
+    """A wide head tells tokens apart where a narrow one matches by chance."""
+    return next(n for n in range(1, width + 1) if width % n == 0 and width // n <= _WIDEST_HEAD)
+
+
+def _whitening(vectors: Tensor, ridge: float) -> Tensor:
+    variances, axes = torch.linalg.eigh(vectors.T.cov(correction=0))
+    spreads = (variances + ridge * variances.mean()).clamp(min=1e-6).sqrt()
+    matrix: Tensor = axes / spreads @ axes.T
+    return matrix

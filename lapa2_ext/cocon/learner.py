@@ -1,6 +1,6 @@
 """CoCon's four losses. A sample is split into a prompt x_a and the rest, x_b.
 
-self: of x_b, with the content x_b. In half of the samples, no position sees its own target there.
+self: of x_b, with the content x_b. Half of the positions do not see their own target there.
 null: of x_b, with no content.
 cycle: of x_b, with the content y, which the model wrote from another prompt with the content x_b.
 adversarial: a critic tells the lower states of x_b from those of y; the block gets its gradient
@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     ids: list[int]
     split: int  # the length of x_a
     offset: int  # added to its positions, so that the block knows the states of a long text
-    masked: bool  # in the self loss. If all were, it would undo the copying
+    masked: list[bool]  # for each position, in the self loss. All would undo the copying
     other_prompt: list[int]
     seed: int
 
@@ -46,7 +46,7 @@ def samples_of(ids: Sequence[int], host: Host, seed: int) -> list[Sample]:
             piece,
             split=int(draw.integers(_SHORTEST_PROMPT, _LONGEST_PROMPT + 1)),
             offset=int(room * draw.random() ** 3),
-            masked=number % 2 == 0,
+            masked=(draw.random(SAMPLE) < 0.5).tolist(),
             other_prompt=pieces[number - 1][:_SHORTEST_PROMPT],
             seed=int(draw.integers(2**63)),
         )
@@ -126,7 +126,7 @@ class ContentLearner(nn.Module):
         visible = real[:, None].expand(-1, SAMPLE, -1)
         if hide_targets:
             masked = torch.tensor([x.masked for x in samples], device=device)
-            hidden = place.where(masked[:, None], -1)[..., None]
+            hidden = place.where(masked, -1)[..., None]
             visible = visible & (torch.arange(real.shape[1], device=device) != hidden)
         last = SAMPLE - _SHORTEST_PROMPT
         with self._host.editing(self._edit(content, visible, place >= 0)):

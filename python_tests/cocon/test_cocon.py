@@ -6,7 +6,7 @@ import torch
 from support.models import Recorder, number_tokenizer, tiny
 
 from lapa2_ext import HeadFloor, ShareFloor
-from lapa2_ext.cocon.block import Block
+from lapa2_ext.cocon.block import Block, fewest_heads
 from lapa2_ext.cocon.host import Host
 from lapa2_ext.cocon.job import ContentJob, ContentRequest
 from lapa2_ext.cocon.learner import ContentLearner, samples_of
@@ -122,7 +122,7 @@ def test_the_self_and_null_losses(model, block, samples):
         rest, expected = x.ids[x.split :], 0
 
         def hiding(i, j, _, x=x):
-            return -math.inf if x.masked and j == i - x.split else 0.0
+            return -math.inf if x.masked[i] and j == i - x.split else 0.0
 
         for contents in ([rest], []):
             logits = uncached(model, block, [START, *x.ids[:-1]], x.split, contents, hiding)
@@ -130,22 +130,45 @@ def test_the_self_and_null_losses(model, block, samples):
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
 
 
-def test_the_copier_raises_the_token_that_follows_in_the_content():
-    """These states hold their token and the one before, mixed by a fixed matrix."""
+@pytest.fixture
+def copier():
+    """Maps a text to how much it raises each token, under the content 10 to 19.
+
+    Its states hold their token and the one before, mixed by a fixed matrix.
+    """
     torch.manual_seed(0)
-    head, mixing = torch.randn(50, 64), torch.randn(64, 64) / 8
-    head[:, 32:] = 0
+    head, mixing = torch.randn(200, 128), torch.randn(128, 128) / 11
+    head[:, 64:] = 0
 
     def states(ids):
-        return (head[ids] + head[ids.roll(1, dims=1)].roll(32, dims=2)) @ mixing
+        return (head[ids] + head[ids.roll(1, dims=1)].roll(64, dims=2)) @ mixing
 
-    ids, block = torch.randint(50, [64, 30]), Block(64, 1, LAYER, None)
+    ids, block = torch.randint(200, [128, 30]), Block(128, 2, LAYER, None)
     block.calibrate(states(ids).flatten(0, 1))
     block.start_as_copier(states(ids), head[ids])
     keys, values = block.content_keys_and_values(states(torch.arange(10, 20)[None]))
-    text = states(torch.tensor([[14, 11, 17]]))
-    out = block(text, lambda q, *_: (q @ keys.mT / 8).softmax(dim=3) @ values)
-    assert ((out - text)[0] @ head.T).argmax(dim=1).tolist() == [15, 12, 18]
+
+    def attend(q, k, v):
+        k, v = torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2)
+        return (q @ k.mT / 8).softmax(dim=3) @ v
+
+    def raised(text):
+        text = states(torch.tensor([[0, *text, 0]]))[:, 1:-1]
+        return (block(text, attend) - text)[0, -1] @ head.T
+
+    return raised
+
+
+def test_the_copier_raises_the_token_that_follows_in_the_content(copier):
+    assert [int(copier([40, last]).argmax()) for last in (14, 11, 17)] == [15, 12, 18]
+
+
+def test_the_copier_leaves_a_pair_that_is_written(copier):
+    assert copier([14, 15, 40, 14])[15] < copier([30, 31, 40, 14])[15] / 3
+
+
+def test_heads_are_as_wide_as_the_kernels_take():
+    assert [fewest_heads(width) for width in (32, 256, 576, 768, 1600)] == [1, 1, 3, 3, 8]
 
 
 def test_the_critic_and_the_block_pull_against_each_other(model, block, samples):

@@ -57,10 +57,10 @@ def cocon(
 
     import torch
 
-    from lapa2_ext.cocon.block import Block
+    from lapa2_ext.cocon.block import Block, fewest_heads
     from lapa2_ext.cocon.host import Host
     from lapa2_ext.cocon.learner import ContentLearner, samples_of
-    from lapa2_ext.hf import loading, models, soft
+    from lapa2_ext.hf import loading, soft
     from lapa2_ext.training import loop
     from lapa2_ext.training.checkpoint import digest
 
@@ -74,13 +74,13 @@ def cocon(
     )
 
     torch.manual_seed(seed)
-    block = Block(host.width, models.text_config(network).num_attention_heads, host.layer, origin)
+    block = Block(host.width, fewest_heads(host.width), host.layer, origin)
     learner = ContentLearner(host, block, plain_steps=steps * 9 // 10)
     learner.calibrate(samples[:_CALIBRATION_SAMPLES])
     settings = loop.Settings(steps, batch_size, learning_rate, seed)
     run = {**vars(settings), "layer": host.layer, "mixed_precision": mixed_precision}
     sources = {"data": digest(text), "model": digest(origin.weights)}
-    checkpoint = checkpoint_for(accelerator, output, run | sources, resume)
+    checkpoint = checkpoint_for(accelerator, output, run | sources | {"heads": block.heads}, resume)
     loop.train(accelerator, learner, samples, settings, checkpoint)
     if accelerator.is_main_process:
         block.save(output, **run)
