@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lapa2_ext.cli.main import main
 from lapa2_ext.ops import kernels
 
 ROOT = Path(__file__).parent.parent
@@ -17,6 +18,21 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
         if reason := kernels.device_obstacle(torch.device("cuda", 0)):
             pytest.skip(reason)
+
+
+@pytest.fixture
+def lapa2(monkeypatch, capfd, tmp_path):
+    """Runs the command in this process, and returns its exit code, output and messages."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lapa2", *arguments])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return exit_info.value.code, *capfd.readouterr()
+
+    return run
 
 
 def pretrained(name):
