@@ -15,10 +15,10 @@ from typing import Any
 import runs
 import torch
 
-from lapa2_ext import HeadFloor, evaluate, generate
+from lapa2_ext import HeadFloor, LengthAware, evaluate, generate
 from lapa2_ext.cocon.block import Block
+from lapa2_ext.cocon.engine import ContentEngine, ContentSteering
 from lapa2_ext.cocon.host import Host
-from lapa2_ext.cocon.job import ContentJob, ContentRequest
 from lapa2_ext.cocon.learner import SAMPLE, ContentLearner, samples_of
 from lapa2_ext.evaluation import intervals
 
@@ -136,17 +136,17 @@ class Study:
                 self.model, self.tokenizer, prompts, seed=0, batch_size=BATCH, **options
             )
         else:
-            job = ContentJob(self.model, self.tokenizer, options, HeadFloor(), self.block)
-            laid = [
-                job.lay_out(
-                    ContentRequest(
-                        x["prompt"], (None,), False, 0, None, (x["content"],), (tau,), alpha
-                    )
-                )
+            engine = ContentEngine(self.model, self.tokenizer, options, self.block)
+            own = {
+                "taus": (tau,),
+                "content_schedule": HeadFloor() if alpha is None else LengthAware(alpha),
+            }
+            groups = [
+                engine.prepare(x["prompt"], ContentSteering(contents=(x["content"],), **own))
                 for x in rows
             ]
             firsts = range(0, len(rows), BATCH)
-            results = [x for i in firsts for x in job.run(laid[i : i + BATCH], i, seed=0)]
+            results = [x for i in firsts for x in engine.run(groups[i : i + BATCH], i, seed=0)]
         model = {"model": self.block.origin.name}
         return [row | vars(x) | model for row, x in zip(rows, results, strict=True)]
 

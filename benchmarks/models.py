@@ -12,6 +12,16 @@ _LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "num_key_value
 SHAPES = {
     "gpt2": {"model_type": "gpt2"},
     "Llama-3-8B": {**_LLAMA, "vocab_size": 128256, "intermediate_size": 14336},
+    "SmolLM2-135M, 8 layers": {
+        **_LLAMA,
+        **{"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8},
+        **{"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152},
+    },
+    "narrow": {
+        **_LLAMA,
+        **{"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2},
+        **{"num_attention_heads": 8, "vocab_size": 10},
+    },
     "tiny": {**_LLAMA, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2},
 }
 PREFIX, PROMPT = "2 3 4", "5 6"

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lapa2_ext
-from lapa2_ext.decoding.layout import Layout, Request
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.hf.requests import RequestBuilder
 
 TOKENS = (2, 64, 256)
 SAMPLES = 8
@@ -28,11 +29,9 @@ def main() -> None:
     for name, prompt, prefix, system in CASES:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
-        request = Request(
-            prompt, (prefix or system,), chat=bool(system), alpha=0, anchor_alpha=None
-        )
-        (row,) = Layout(tokenizer).row(request).branches
-        span, ids = row.boosts[0].positions, torch.tensor([row.ids])
+        steering = Steering((prefix or system,), chat=bool(system))
+        (request,) = RequestBuilder(tokenizer).from_prompt(prompt, steering, "the prompt")
+        span, ids = request.spans[0].positions, torch.tensor([request.ids])
         for alpha in (0, 0.5):
             torch.manual_seed(0)
             with lapa2_ext.steer(model, tokenizer, prefix=prefix, alpha=alpha):

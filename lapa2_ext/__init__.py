@@ -17,11 +17,13 @@ if TYPE_CHECKING:
         Prompt,
     )
     from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, Schedule, ShareFloor
+    from lapa2_ext.control.spans import Span
+    from lapa2_ext.decoding.engine import Result
     from lapa2_ext.decoding.generate import generate
-    from lapa2_ext.decoding.job import Result
+    from lapa2_ext.decoding.score import score
     from lapa2_ext.evaluation.evaluate import evaluate
     from lapa2_ext.hf.prefix_files import load_prefixes
-    from lapa2_ext.hf.steer import steer
+    from lapa2_ext.hf.steer import steer, steered
     from lapa2_ext.ops.attention import biased_attention
     from lapa2_ext.summarization.summarize import summarize
 
@@ -39,11 +41,14 @@ __all__ = [
     "Result",
     "Schedule",
     "ShareFloor",
+    "Span",
     "biased_attention",
     "evaluate",
     "generate",
     "load_prefixes",
+    "score",
     "steer",
+    "steered",
     "summarize",
 ]
 __version__ = "0.1.0"
@@ -56,12 +61,15 @@ _MODULES = {
     **dict.fromkeys(
         ("Constant", "HeadFloor", "LengthAware", "Schedule", "ShareFloor"), "control.schedules"
     ),
-    "Result": "decoding.job",
+    "Result": "decoding.engine",
+    "Span": "control.spans",
     "biased_attention": "ops.attention",
     "evaluate": "evaluation.evaluate",
     "generate": "decoding.generate",
     "load_prefixes": "hf.prefix_files",
+    "score": "decoding.score",
     "steer": "hf.steer",
+    "steered": "hf.steer",
     "summarize": "summarization.summarize",
 }
 

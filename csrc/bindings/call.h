@@ -111,11 +111,10 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
   STD_TORCH_CHECK(spans.is_contiguous(), "spans must be contiguous");
   p.spans = static_cast<const int32_t*>(
       call.checked("spans", spans, ScalarType::Int, {p.rows, p.span_count, 2}));
-  const bool per_query = bias.dim() == 3;
   p.bias = static_cast<const float*>(
-      per_query ? call.checked("bias", bias, ScalarType::Float, {p.rows, p.queries, p.span_count})
-                : call.checked("bias", bias, ScalarType::Float, {p.rows, p.span_count}));
-  p.bias_row_stride = bias.stride(0), p.bias_query_stride = per_query ? bias.stride(1) : 0;
+      call.checked("bias", bias, ScalarType::Float, {p.rows, p.heads, p.queries, p.span_count}));
+  p.bias_row_stride = bias.stride(0), p.bias_head_stride = bias.stride(1);
+  p.bias_query_stride = bias.stride(2);
   if (key_mask) {
     p.key_mask = static_cast<const uint8_t*>(
         call.checked("key_mask", *key_mask, ScalarType::Bool, {p.rows, p.keys}));

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
   const int length = p.length(work.row);
   KeyStream<Tiles> stream(p, work.row, work.kv_head, split_range(length, p.splits, work.split),
                           reinterpret_cast<T*>(own_stages));
-  RunningSoftmax<Tiles::kSize> softmax(p, work.row, work.first_vector, length);
+  RunningSoftmax<Tiles::kSize> softmax(p, work, length);
   load_queries<Tiles>(queries, p, work);
   __syncthreads();  // the query tile is whole
 

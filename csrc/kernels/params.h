@@ -11,7 +11,7 @@
 
 namespace lapa2 {
 
-constexpr int kMaxSpans = 4;       // a span costs a lane six registers
+constexpr int kMaxSpans = 8;       // each lane of a quad sums two
 constexpr int kMaxHeadSize = 256;  // a lane holds half as many output sums
 
 enum class DType { kFloat32, kFloat16, kBFloat16 };
@@ -53,8 +53,8 @@ struct Params {
 
   View q, k, v;
   const int32_t* spans;  // [rows, span_count, 2]
-  const float* bias;     // [rows, queries, span_count]
-  int64_t bias_row_stride, bias_query_stride;
+  const float* bias;     // [rows, heads, queries, span_count]; a stride of 0 broadcasts
+  int64_t bias_row_stride, bias_head_stride, bias_query_stride;
   const uint8_t* key_mask;  // [rows, keys], or null
   int64_t key_mask_row_stride;
   const int32_t* kv_len;  // [rows], or null
@@ -81,8 +81,11 @@ struct Params {
   LAPA2_HOST_DEVICE int span_edge(int row, int span, int side) const {
     return clamp_to_keys(spans[(int64_t{row} * span_count + span) * 2 + side]);
   }
-  LAPA2_HOST_DEVICE float span_bias(int row, int query, int span) const {
-    return bias[row * bias_row_stride + query * bias_query_stride + span];
+  // One for each span. `vector` counts among its KV head's.
+  LAPA2_HOST_DEVICE const float* span_biases(int row, int kv_head, int vector) const {
+    return bias + row * bias_row_stride +
+           (kv_head * group() + vector / queries) * bias_head_stride +
+           vector % queries * bias_query_stride;
   }
 };
 

@@ -11,99 +11,91 @@ __device__ inline float weight(float logit, float max) {
   return __expf(logit - (max == -INFINITY ? 0.f : max));
 }
 
-// A row's spans. Those past the call's count are empty.
-struct Spans {
-  int begin[kMaxSpans], end[kMaxSpans];
-
-  __device__ Spans(const Params& p, int row) {
-#pragma unroll
-    for (int s = 0; s < kMaxSpans; ++s) {
-      begin[s] = s < p.span_count ? p.span_edge(row, s, 0) : 0;
-      end[s] = s < p.span_count ? p.span_edge(row, s, 1) : 0;
-    }
-  }
-
-  __device__ bool contains(int s, int key) const { return begin[s] <= key && key < end[s]; }
-
-  // Most tiles lie outside every span, and skip all work on spans.
-  __device__ bool touch_tile(int first) const {
-    bool any = false;
-#pragma unroll
-    for (int s = 0; s < kMaxSpans; ++s) any |= begin[s] < first + kTileKeys && first < end[s];
-    return any;
-  }
-};
-
 // The online softmax of a lane's two vectors. The maximum is agreed within the quad at each tile;
-// the sums stay with the lane until `store`.
+// the sum stays with the lane until `store`.
+//
+// Most tiles lie outside every span, so spans get few registers. Lane s of the warp watches span s
+// for tiles that touch it, and only those read its edges and biases from memory. Lane s % 4 of a
+// quad keeps the weight on span s.
 template <int kSize>
 class RunningSoftmax {
  public:
   Fragment<kSize> out;
 
-  // `first_vector` is the tile's first among its KV head's; `length` counts the row's keys.
-  __device__ RunningSoftmax(const Params& p, int row, int first_vector, int length)
-      : spans_(p, row), scale_(p.scale), softcap_(p.softcap) {
+  // `length` counts the row's keys.
+  __device__ RunningSoftmax(const Params& p, const Work& work, int length)
+      : p_(p), row_(work.row), watched_(lane_id() < p.span_count ? span(lane_id()) : KeyRange{}) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Vector& vector = vectors_[half];
-      const int query = (first_vector + fragment_row(half)) % p.queries;
-      vector.last_key = length - p.queries + query;
-#pragma unroll
-      for (int s = 0; s < kMaxSpans; ++s) {
-        vector.bias[s] = s < p.span_count ? p.span_bias(row, query, s) : 0.f;
-      }
+      // A row of the tile that holds no vector repeats the first, and is never stored.
+      const int own = fragment_row(half) < work.vectors ? fragment_row(half) : 0;
+      vectors_[half].last_key = length - p.queries + (work.first_vector + own) % p.queries;
+      vectors_[half].bias = p.span_biases(work.row, work.kv_head, work.first_vector + own);
     }
   }
 
   // Turns a tile's dot products into weights, and rescales `out` to match them.
   __device__ Fragment<kTileKeys> weigh(Fragment<kTileKeys> tile, int first, unsigned live) {
-    const bool near_span = spans_.touch_tile(first);
+    const unsigned touched =
+        __ballot_sync(kAllLanes, watched_.begin < first + kTileKeys && first < watched_.end);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& x = element(tile, half, j);
+        x *= p_.scale;
+        if (p_.softcap != 0.f) x = p_.softcap * tanhf(x / p_.softcap);
+      }
+    }
+    for_spans(touched, [&](int s, KeyRange keys, int half) {
+      const float bias = vectors_[half].bias[s];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) element(tile, half, j) += holds(keys, first, j) ? bias : 0.f;
+    });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Vector& vector = vectors_[half];
       float max = vector.max;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float& x = tile.part[j / 2][2 * half + j % 2];
-        const int column = fragment_column(j / 2, j % 2), key = first + column;
-        const bool visible = (live >> column & 1) && key <= vector.last_key;
-        x = visible ? logit(x, vector, key, near_span) : -INFINITY;
+        float& x = element(tile, half, j);
+        const bool visible = (live >> column(j) & 1) && first + column(j) <= vector.last_key;
+        x = visible ? x : -INFINITY;
         max = fmaxf(max, x);
       }
       raise_max(half, lanes_max<4>(max));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float& x = tile.part[j / 2][2 * half + j % 2];
+        float& x = element(tile, half, j);
         x = weight(x, vector.max);
         vector.sum += x;
-        if (!near_span) continue;
-#pragma unroll
-        for (int s = 0; s < kMaxSpans; ++s) {
-          if (spans_.contains(s, first + fragment_column(j / 2, j % 2))) vector.span_sum[s] += x;
-        }
       }
     }
+    for_spans(touched, [&](int s, KeyRange keys, int half) {
+      float sum = 0.f;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sum += holds(keys, first, j) ? element(tile, half, j) : 0.f;
+      sum = lanes_sum<4>(sum);
+#pragma unroll
+      for (int i = 0; i < kOwnSpans; ++i)
+        vectors_[half].span_sum[i] += s == own_span(i) ? sum : 0.f;
+    });
     return tile;
   }
 
   // Writes one record (see plan.h) for each of the warp's 16 vectors.
   __device__ void store(float* records) const {
-    const bool leads_quad = lane_id() % 4 == 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Vector& vector = vectors_[half];
       float* record = records + fragment_row(half) * (kRecordOut + kSize);
       const float sum = lanes_sum<4>(vector.sum);
-      if (leads_quad) {
+      if (lane_id() % 4 == 0) {
         record[kRecordMax] = vector.max;
         record[kRecordSum] = sum;
       }
 #pragma unroll
-      for (int s = 0; s < kMaxSpans; ++s) {
-        const float span_sum = lanes_sum<4>(vector.span_sum[s]);
-        if (leads_quad) record[kRecordSpans + s] = span_sum;
-      }
+      for (int i = 0; i < kOwnSpans; ++i) record[kRecordSpans + own_span(i)] = vector.span_sum[i];
 #pragma unroll
       for (int i = 0; i < Fragment<kSize>::kParts; ++i) {
         record[kRecordOut + fragment_column(i, 0)] = out.part[i][2 * half];
@@ -113,22 +105,40 @@ class RunningSoftmax {
   }
 
  private:
+  static constexpr int kOwnSpans = kMaxSpans / 4;
+  static_assert(kMaxSpans % 4 == 0 && kMaxSpans < kLanes, "spans are dealt out to lanes");
+
   struct Vector {
-    int last_key;  // the causal limit
-    float bias[kMaxSpans];
+    int last_key;       // the causal limit
+    const float* bias;  // for each span
     float max = -INFINITY;
     float sum = 0.f;
-    float span_sum[kMaxSpans] = {};
+    float span_sum[kOwnSpans] = {};
   };
 
-  __device__ float logit(float dot, const Vector& vector, int key, bool near_span) const {
-    float x = dot * scale_;
-    if (softcap_ != 0.f) x = softcap_ * tanhf(x / softcap_);
-    if (near_span) {
+  // A lane holds four scores of each vector, j = 0 to 3.
+  __device__ static float& element(Fragment<kTileKeys>& tile, int half, int j) {
+    return tile.part[j / 2][2 * half + j % 2];
+  }
+  __device__ static int column(int j) { return fragment_column(j / 2, j % 2); }
+  __device__ static bool holds(KeyRange keys, int first, int j) {
+    return keys.begin <= first + column(j) && first + column(j) < keys.end;
+  }
+  __device__ static int own_span(int i) { return 4 * i + lane_id() % 4; }
+  __device__ KeyRange span(int s) const {
+    return {p_.span_edge(row_, s, 0), p_.span_edge(row_, s, 1)};
+  }
+
+  // Calls visit(span, its keys, half) for each bit of `spans`, which the whole warp agrees on.
+  template <class Visit>
+  __device__ void for_spans(unsigned spans, Visit visit) const {
+#pragma unroll 1
+    for (int s = 0; spans >> s; ++s) {
+      if (!(spans >> s & 1)) continue;
+      const KeyRange keys = span(s);
 #pragma unroll
-      for (int s = 0; s < kMaxSpans; ++s) x += spans_.contains(s, key) ? vector.bias[s] : 0.f;
+      for (int half = 0; half < 2; ++half) visit(s, keys, half);
     }
-    return x;
   }
 
   __device__ void raise_max(int half, float max) {
@@ -137,7 +147,7 @@ class RunningSoftmax {
     vector.max = max;
     vector.sum *= keep;
 #pragma unroll
-    for (int s = 0; s < kMaxSpans; ++s) vector.span_sum[s] *= keep;
+    for (int i = 0; i < kOwnSpans; ++i) vector.span_sum[i] *= keep;
 #pragma unroll
     for (int i = 0; i < Fragment<kSize>::kParts; ++i) {
       out.part[i][2 * half] *= keep;
@@ -145,8 +155,9 @@ class RunningSoftmax {
     }
   }
 
-  Spans spans_;
-  float scale_, softcap_;
+  const Params& p_;
+  const int row_;
+  const KeyRange watched_;
   Vector vectors_[2];
 };
 

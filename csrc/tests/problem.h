@@ -118,6 +118,7 @@ class Problem {
 
   std::vector<double> oracle_weights(int row, int head, int query) const {
     const int length = std::clamp(p.kv_len ? p.kv_len[row] : p.keys, 0, p.keys);
+    const int vector = (row * p.heads + head) * p.queries + query;
     std::vector<double> x(p.keys + 1, -INFINITY);
     for (int key = 0; key <= length - p.queries + query; ++key) {
       if (!is_live(row, key)) continue;
@@ -126,7 +127,7 @@ class Problem {
       for (int i = 0; i < p.size; ++i) x[key] += double{widen(q[i])} * widen(k[i]) * p.scale;
       if (p.softcap != 0) x[key] = p.softcap * std::tanh(x[key] / p.softcap);
       for (int s = 0; s < p.span_count; ++s) {
-        if (in_span(row, s, key)) x[key] += bias[(row * p.queries + query) * p.span_count + s];
+        if (in_span(row, s, key)) x[key] += bias[vector * p.span_count + s];
       }
     }
     if (p.sinks) x[p.keys] = p.sinks[head];
@@ -167,15 +168,16 @@ class Problem {
     return view;
   }
 
-  // Each row's spans are shifted by its number, and each query has biases of its own.
+  // Each row's spans are shifted by its number, and each vector has biases of its own.
   void add_spans(const Case& c) {
     p.spans = (spans_ = Buffer<int32_t>(p.rows * p.span_count * 2)).data();
     for (int i = 0; i < p.rows * p.span_count; ++i) {
       spans_[2 * i] = c.spans[i % p.span_count].first + i / p.span_count;
       spans_[2 * i + 1] = c.spans[i % p.span_count].second + i / p.span_count;
     }
-    p.bias = (bias = Buffer<float>(p.rows * p.queries * p.span_count)).data();
-    p.bias_row_stride = p.queries * p.span_count, p.bias_query_stride = p.span_count;
+    p.bias = (bias = Buffer<float>(p.vectors() * p.span_count)).data();
+    p.bias_query_stride = p.span_count, p.bias_head_stride = p.queries * p.span_count;
+    p.bias_row_stride = p.heads * p.bias_head_stride;
     std::uniform_real_distribution<float> uniform(-1, 5);
     for (size_t i = 0; i < bias.size(); ++i) bias[i] = uniform(random_);
   }

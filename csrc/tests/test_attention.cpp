@@ -150,6 +150,13 @@ TEST(no_span_and_four_odd_ones) {
   check_whole_and_split(c);
 }
 
+TEST(eight_spans_that_overlap) {
+  Case c;
+  c.kv_heads = 2, c.group = 3, c.queries = 7;
+  c.spans = {{0, 3}, {2, 40}, {15, 17}, {16, 32}, {31, 33}, {70, 140}, {90, 91}, {1, 149}};
+  check_whole_and_split(c);
+}
+
 TEST(extreme_biases) {
   for (float bias : {-INFINITY, -200.f, 60.f}) {
     check({}, [&](auto& problem, auto) { problem.bias[0] = bias; });

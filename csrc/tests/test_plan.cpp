@@ -55,7 +55,7 @@ TEST(one_split_needs_no_workspace) {
   p.splits = 1;
   CHECK(workspace_floats(p) == 0);
   p.splits = 3;
-  CHECK(workspace_floats(p) == 2 * 32 * 3 * (128 + 6));
+  CHECK(workspace_floats(p) == 2 * 32 * 3 * (128 + 10));
 }
 
 int main(int argc, char** argv) { return testing::run(argc, argv); }

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.columns import Columns, plain
 from lapa2_ext.records.reader import Format, Record, Records
 from lapa2_ext.records.source import STANDARD_INPUT
 from lapa2_ext.records.writer import require_writable
@@ -37,7 +37,7 @@ ModelOption = Annotated[
     str | None,
     Option(
         help=f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}; "
-        f"with --system, {DEFAULT_CHAT_MODEL}]"
+        f"for chats, {DEFAULT_CHAT_MODEL}]"
     ),
 ]
 OverwriteOption = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
@@ -48,7 +48,7 @@ ResumeOption = Annotated[bool, Option("--resume", help="Go on where --output end
 PromptOption = Annotated[list[str] | None, Option(help="A text to continue. Repeatable.")]
 InputOption = Annotated[
     Path | None,
-    Option("--input", help="Prompts in JSON Lines, JSON, CSV, TSV or text; - is standard input."),
+    Option("--input", help="Prompts or chats in JSON Lines, JSON, CSV, TSV or text; - is stdin."),
 ]
 FormatOption = Annotated[
     Format | None,
@@ -59,6 +59,10 @@ TextColumnOption = Annotated[str, Option(help="The input's column with the texts
 ArticleColumnOption = Annotated[str, Option(help="The input's column with the documents.")]
 
 ALIASES = {"article": ("document", "text"), "summary": ("highlights",)}
+
+
+def report(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def is_first_process() -> bool:
@@ -76,9 +80,12 @@ def prompt_records(
 ) -> Records | list[Record]:
     """`own` names further columns that are not passed through."""
     if path is not None and not prompts:
-        records = read(path, Columns({"prompt": column}, ("prefix", "system", "alpha", *own)), form)
+        optional = ("prefix", "system", "alpha", "messages", "spans", "boost", *own)
+        column = "prompt" if plain(column) == "messages" else column
+        stand_in = "messages" if plain(column) == "prompt" else None
+        records = read(path, Columns({"prompt": column}, optional, stand_in=stand_in), form)
         for row in records if records.format == Format.csv else ():  # such as a row of totals
-            if not (row.fields["prompt"] + row.fields.get("prefix", "")).strip():
+            if not "".join(row.fields.get(x, "") for x in ("prompt", "prefix", "messages")).strip():
                 raise ValueError(f"{row.place}: the prompt is empty; fill it, or remove the row")
         return records
     if prompts and path is None:

@@ -10,10 +10,15 @@ from typer import Option
 
 from lapa2_ext.cli import common
 from lapa2_ext.cli.evaluate import JudgeOption, LabelsOption, TargetOption, split_labels
+from lapa2_ext.cli.steering_options import PrefillOption, SpanOption
+from lapa2_ext.control import values
+from lapa2_ext.control.messages import Messages
+from lapa2_ext.records.reader import Record
 from lapa2_ext.records.writer import require_writable
 
 if TYPE_CHECKING:
     from lapa2_ext.control.schedules import Schedule
+    from lapa2_ext.control.spans import Span
     from lapa2_ext.evaluation.comparison import Run
 
 _TEXTS = 16
@@ -33,6 +38,11 @@ def compare(
     input_format: common.FormatOption = None,
     prefix: Annotated[str | None, Option(help="Goes before the prompt, and is boosted.")] = None,
     system: Annotated[str | None, Option(help="A system message to boost.")] = None,
+    span: SpanOption = None,
+    boost: Annotated[
+        list[float] | None, Option(help="A boost to try on each setting. Repeatable.")
+    ] = None,
+    prefill: PrefillOption = False,
     floor: Annotated[list[float] | None, Option(help="A share floor to try. Repeatable.")] = None,
     alpha: Annotated[list[float] | None, Option(help="An alpha to try. Repeatable.")] = None,
     bias: Annotated[list[float] | None, Option(help="A constant to try. Repeatable.")] = None,
@@ -51,16 +61,15 @@ def compare(
     device: common.DeviceOption = "auto",
     dtype: common.DTypeOption = common.DType.auto,
 ) -> None:
-    """Try a prefix without the bias and under several settings, in a table and a figure.
+    """Try a prefix or chats without the bias and under several settings, in a table and a figure.
 
     With no setting given, it tries alpha 0.5, alpha 1 and the default.
     """
-    if (prefix is None) == (system is None):
+    if prefix is not None and system is not None:
         raise ValueError("give either --prefix or --system")
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--output is the figure, so it must end in .png, .svg or .pdf: {output}")
     records = common.prompt_records(prompt, input_path, prompt_column, input_format)
-    prompts = [record.fields["prompt"] for record in records]
     require_writable(output, overwrite)
     common.require_extra("evaluate", "scipy")
     common.require_extra("evaluate", "matplotlib")
@@ -71,17 +80,26 @@ def compare(
     from lapa2_ext.evaluation.shares import Watched
     from lapa2_ext.hf import models
 
-    settings = _settings(floor or [], alpha or [], bias or [])
-    name = model or (common.DEFAULT_MODEL if system is None else common.DEFAULT_CHAT_MODEL)
+    rows = [_row(record, prefix, system, span) for record in records]
+    prompts, systems, spans, boosted = map(list, zip(*rows, strict=True))
+    full_guard = not prefill and not any(spans)
+    settings = _settings(floor or [], alpha or [], bias or [], boost or [], prefill, full_guard)
+    is_chat = system is not None or not all(isinstance(x, str) for x in prompts)
+    name = model or (common.DEFAULT_CHAT_MODEL if is_chat else common.DEFAULT_MODEL)
     network, tokenizer = common.load_model(name, device, dtype)
     judged = ["accuracy"] if judge or target else []
     judging: dict[str, Any] = {"judge": judge, "target": target, "labels": split_labels(labels)}
-    judging |= {"prefix": prefix or system, "device": device}
+    judging |= {"device": device}
     if judged:
-        evaluate(["A judge that cannot work fails here."], metrics=judged, **judging)
+        evaluate(
+            ["A judge that cannot work fails here."],
+            metrics=judged,
+            prefix=boosted[0][0],
+            **judging,
+        )
 
     runs, endings = [], {}
-    for number, (setting, schedule) in enumerate(settings.items(), start=1):
+    for number, (setting, (schedule, factor)) in enumerate(settings.items(), start=1):
         print(f"running {number} of {len(settings)}: {setting}", file=sys.stderr)
         watched = Watched(schedule, models.context_length(network) or 2**20, network.device)
         results = generate(
@@ -89,7 +107,9 @@ def compare(
             tokenizer,
             prompts,
             prefix=prefix,
-            system=system,
+            system=systems,
+            spans=spans,
+            boost=factor,
             schedule=watched,
             seed=seed,
             batch_size=batch_size,
@@ -98,33 +118,65 @@ def compare(
             min_new_tokens=max_new_tokens,
             max_new_tokens=max_new_tokens,
         )
-        texts = [{**vars(result), "system": system, "model": name} for result in results]
+        own = (row for row in zip(systems, boosted, strict=True) for _ in results[:: len(rows)])
+        texts = [
+            {**vars(result), "system": own_system, "prefix": own_texts, "model": name}
+            for result, (own_system, own_texts) in zip(results, own, strict=True)
+        ]
         figures = evaluate(texts, metrics=[*judged, "perplexity", "repetition", "echo"], **judging)
-        own_alpha = schedule.alpha if isinstance(schedule, LengthAware) else None
+        own_alpha = schedule.alpha * factor if isinstance(schedule, LengthAware) else None
         runs.append(Run(setting, own_alpha, *watched.curve(), figures))
         endings[setting] = results[0].text[-240:]
 
     _show(runs)
     for setting, ending in endings.items():
         print("\n" + textwrap.fill(f"{setting}, how the first text ends: ...{ending}", 100))
-    shown = textwrap.shorten(prefix or system or "", 80)
+    shown = textwrap.shorten(" | ".join(boosted[0]), 80)
     draw(runs, f'"{shown}" on {name}, {len(results)} texts for each setting', output)
     print(f"\nwrote {output}")
 
 
+def _row(
+    record: Record, prefix: str | None, system: str | None, span: list[str] | None
+) -> "tuple[str | Messages, str | None, tuple[Span, ...] | None, list[str]]":
+    """Its prompt, the system message that it lacks, its spans, and the texts that are boosted."""
+    from lapa2_ext.cli import cells
+
+    with common.blaming(record):
+        prompt, spans = cells.prompt_of(record), cells.spans_of(record, span)
+        own = cells.systems_of(prompt)[:1]
+        boosted = own or [x for x in (prefix, system) if x is not None]
+        if spans is not None:
+            boosted = [x.text or f"message {x.message}" for x in spans]
+        if not boosted:
+            raise ValueError("give either --prefix or --system, or --span, or chats with a system")
+    return prompt, None if own else system, spans, boosted
+
+
 def _settings(
-    floors: list[float], alphas: list[float], biases: list[float]
-) -> "dict[str, Schedule]":
+    floors: list[float],
+    alphas: list[float],
+    biases: list[float],
+    boosts: list[float],
+    prefill: bool,
+    full_guard: bool,
+) -> "dict[str, tuple[Schedule, float]]":
+    """Each schedule under each boost."""
     from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, ShareFloor
 
     given = bool(floors or alphas or biases)
-    return {
-        "no bias": LengthAware(0),
-        **{f"alpha {x:g}": LengthAware(x) for x in (alphas if given else [0.5, 1]) if x},
-        **{f"bias {x:g}": Constant(x) for x in biases},
-        **{f"floor {x:g}": ShareFloor(x) for x in floors},
-        **({} if given else {"default": HeadFloor()}),
+    alphas = alphas if given or boosts else [0.5, 1]
+    schedules = {
+        **{f"alpha {x:g}": LengthAware(x, prefill=prefill) for x in alphas if x},
+        **{f"bias {x:g}": Constant(x, prefill=prefill) for x in biases},
+        **{f"floor {x:g}": ShareFloor(x, full_guard or None, prefill=prefill) for x in floors},
+        **({} if given else {"default": HeadFloor(prefill=prefill)}),
     }
+    settings: dict[str, tuple[Schedule, float]] = {"no bias": (LengthAware(0, prefill=prefill), 1)}
+    for name, schedule in schedules.items():
+        for boost in filter(None, (values.number("--boost", x) for x in boosts or [1])):
+            settings[f"{name}, boost {boost:g}" if boosts else name] = schedule, boost
+    return settings
 
 
 def _show(runs: "list[Run]") -> None:

@@ -1,58 +1,74 @@
 """The long run of `lapa2 generate`."""
 
+import dataclasses
 import json
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
 from lapa2_ext.cli.long_run import LongRun
-from lapa2_ext.cli.rows import Order
+from lapa2_ext.cli.rows import InputRow, RowFlags
 from lapa2_ext.control.soft import SoftPrefix
-from lapa2_ext.decoding.job import Job
-from lapa2_ext.decoding.processes import Team
+from lapa2_ext.decoding.engine import Engine
+from lapa2_ext.decoding.processes import ProcessGroup
 from lapa2_ext.hf import soft
-from lapa2_ext.records.results import Line, passed_values
+from lapa2_ext.records.reader import Record
+from lapa2_ext.records.results import Line
 
 _RECORDED_OPTIONS = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
 
 
-class Generation(LongRun[Order]):
+class Generation(LongRun[InputRow]):
     def __init__(
-        self, job: Job, orders: Callable[[], Iterator[Order]], team: Team, settings: Line
+        self,
+        engine: Engine,
+        records: Iterable[Record],
+        flags: RowFlags,
+        group: ProcessGroup,
+        settings: Line,
     ) -> None:
-        sampling = {name: job.setting(name) for name in _RECORDED_OPTIONS}
-        super().__init__(
-            orders, team, settings | {"greedy": not job.setting("do_sample")} | sampling
-        )
-        self._job = job
+        sampling = {name: engine.setting(name) for name in _RECORDED_OPTIONS}
+        settings = settings | {"greedy": not engine.setting("do_sample")} | sampling
+        super().__init__(lambda: map(self._flags.row, records), group, settings)
+        self._engine, self._flags = engine, flags
 
-    def check_with(self, model: Any, prefixes: Iterable[object], weights: Iterable[Tensor]) -> None:
+    def check_with(self, prefixes: Iterable[object], weights: Iterable[Tensor]) -> None:
         """`weights` are any others that the texts depend on."""
         trained = (prefix for prefix in prefixes if isinstance(prefix, SoftPrefix))
         weights = [*weights, *(x for own in trained for x in own.keys + own.values)]
         self.check(
             *(x.float().cpu().numpy().tobytes() for x in weights),
-            json.dumps([self._job.samples, soft.origin_of(model).weights]).encode(),
+            json.dumps([self._engine.samples, soft.origin_of(self._engine.model).weights]).encode(),
         )
 
-    def blank(self, order: Order) -> list[Line]:
-        return order.lines(order.lay_out(self._job), [""] * self._job.samples, self.settings)
+    def blank(self, row: InputRow) -> list[Line]:
+        return row.lines(row.prepare(self._engine), [""] * self._engine.samples, self.settings)
 
-    def identity(self, order: Order) -> bytes:
-        request, passed = order.request, passed_values(order.other_fields)
-        texts = request.steering_texts()
-        return json.dumps([request.prompt, texts, request.chat, request.alpha, passed]).encode()
+    def identity(self, row: InputRow) -> bytes:
+        return row.identity()
 
-    def settle(self, stored: Line) -> None:
+    def recall(self, stored: Iterable[Line]) -> Line:
+        seed, schedule = "", None
+        for line in stored:  # a row with an alpha of its own records no schedule
+            seed = str(line.get("seed"))
+            if schedule := line.get("schedule") or line.get("content_schedule"):
+                break
+        return {
+            "seed": int(seed) if seed.isdecimal() else secrets.randbits(32),
+            "schedule": schedule,
+        }
+
+    def settle(self, recalled: Line) -> None:
         if self.settings["seed"] is None:
-            seed = str(stored.get("seed"))
-            self.settings["seed"] = int(seed) if seed.isdecimal() else secrets.randbits(32)
+            self.settings["seed"] = recalled["seed"]
+        flags, recorded = self._flags, recalled["schedule"]
+        if recorded and (fields := flags.schedule_flags.agreeing(recorded)):
+            self._flags = dataclasses.replace(flags, schedule=fields)
 
-    def results(self, orders: list[Order], first: int) -> Iterator[Line]:
-        rows = [order.lay_out(self._job) for order in orders]
-        results = iter(self._job.run(rows, first, self.settings["seed"]))
-        for order, row in zip(orders, rows, strict=True):
-            texts = [next(results).text for _ in range(self._job.samples)]
-            yield from order.lines(row, texts, self.settings)
+    def results(self, rows: list[InputRow], first: int) -> Iterator[Line]:
+        groups = [row.prepare(self._engine) for row in rows]
+        results = iter(self._engine.run(groups, first, self.settings["seed"]))
+        for row, group in zip(rows, groups, strict=True):
+            texts = [next(results).text for _ in range(self._engine.samples)]
+            yield from row.lines(group, texts, self.settings)

@@ -1,4 +1,4 @@
-"""Running all records through a job: in order, in constant memory, resumably, and as a team."""
+"""Running all records: in order, in constant memory, resumably, and in several processes."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from lapa2_ext.decoding.processes import Team
+from lapa2_ext.decoding.processes import ProcessGroup
 from lapa2_ext.records.results import Line
 from lapa2_ext.records.writer import DIGEST, Writer
 
@@ -20,49 +20,55 @@ T = TypeVar("T")
 
 
 class LongRun(ABC, Generic[T]):
-    """`orders` reads the input anew. `settings` is what every line records."""
+    """`rows` reads the input anew. `settings` is what every line records."""
 
-    def __init__(self, orders: Callable[[], Iterator[T]], team: Team, settings: Line) -> None:
-        self._orders, self._team, self.settings = orders, team, settings
+    def __init__(
+        self, rows: Callable[[], Iterator[T]], group: ProcessGroup, settings: Line
+    ) -> None:
+        self._rows, self._group, self.settings = rows, group, settings
         self._columns: Line = {}
-        self._rows = self._lines = 0
+        self._count = self._lines = 0
 
     @abstractmethod
-    def blank(self, order: T) -> list[Line]:
+    def blank(self, row: T) -> list[Line]:
         """Its lines with empty texts. Raises if it cannot run."""
 
     @abstractmethod
-    def identity(self, order: T) -> bytes:
+    def identity(self, row: T) -> bytes:
         """The same for a row in any format of file."""
 
     @abstractmethod
-    def results(self, orders: list[T], first: int) -> Iterable[Line]:
-        """`first` is the first order's number in the job."""
+    def results(self, rows: list[T], first: int) -> Iterable[Line]:
+        """`first` is the first row's number in the job."""
 
-    def settle(self, stored: Line) -> None:
-        """Chooses the settings that were left open, given the first line of an earlier run."""
+    def recall(self, stored: Iterable[Line]) -> Line:
+        """What `settle` needs, from the lines of an earlier run. Only the first process has any."""
+        return {}
+
+    def settle(self, recalled: Line) -> None:
+        """Chooses the settings that were left open."""
 
     def check(self, *shared: bytes) -> None:
         """Tries every row, so that a bad last one costs no work. `shared` identifies the rest."""
         self.settings[DIGEST], digest = None, hashlib.sha256()
-        for order in self._orders():
-            lines = self.blank(order)
-            self._rows, self._lines = self._rows + 1, self._lines + len(lines)
+        for row in self._rows():
+            lines = self.blank(row)
+            self._count, self._lines = self._count + 1, self._lines + len(lines)
             self._columns |= lines[0]
-            digest.update(self.identity(order))
+            digest.update(self.identity(row))
         digest.update(b"".join(shared))
         self.settings[DIGEST] = digest.hexdigest()[:16]
-        if any(theirs != self.settings for theirs in self._team.gather(self.settings)):
+        if any(theirs != self.settings for theirs in self._group.gather(self.settings)):
             raise ValueError("the processes differ in their input, their model or their options")
 
     def run(self, output: Path | None, resume: bool, size: int, streams: bool = False) -> None:
         """`size` rows at a time. `streams`: the job shows its one text itself."""
-        writes = self._team.leads and (output is not None or not streams)
+        writes = self._group.leads and (output is not None or not streams)
         with Writer(output, [*self._columns]) if writes else contextlib.nullcontext() as writer:
             earlier = writer if resume else None
-            self.settle((earlier and earlier.first_stored()) or {})
-            done = earlier.resume(map(self.blank, self._orders())) if earlier else 0
-            done, self.settings = self._team.gather((done, self.settings))[0]
+            self.settle(self._group.gather(self.recall(earlier.stored() if earlier else ()))[0])
+            done = earlier.resume(map(self.blank, self._rows())) if earlier else 0
+            done = self._group.gather(done)[0]
             # A bar would garble results that go to the same terminal.
             quiet = streams or not writes or (output is None and sys.stdout.isatty())
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -70,7 +76,7 @@ class LongRun(ABC, Generic[T]):
                 *columns, console=Console(stderr=True), disable=quiet, redirect_stdout=False
             )
             with bar, _saying_how_to_resume(output if writes else None):
-                stored = done * self._lines // self._rows
+                stored = done * self._lines // self._count
                 task = bar.add_task("Writing", total=self._lines, completed=stored)
                 for lines in self._rounds(done, size):
                     if writer is not None:
@@ -79,13 +85,13 @@ class LongRun(ABC, Generic[T]):
 
     def _rounds(self, done: int, size: int) -> Iterator[list[Line]]:
         """In each, every process takes an equal part of the next rows."""
-        orders, team = itertools.islice(self._orders(), done, None), self._team
-        while taken := [*itertools.islice(orders, size * team.size)]:
-            part = -(-len(taken) // team.size)
-            first = part * team.rank
+        rows, group = itertools.islice(self._rows(), done, None), self._group
+        while taken := [*itertools.islice(rows, size * group.size)]:
+            part = -(-len(taken) // group.size)
+            first = part * group.rank
             own = taken[first : first + part]
             lines = [*self.results(own, done + first)] if own else []
-            yield [*itertools.chain(*team.gather(lines))]
+            yield [*itertools.chain(*group.gather(lines))]
             done += len(taken)
 
 

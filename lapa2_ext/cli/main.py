@@ -6,6 +6,8 @@ import warnings
 import typer
 
 from lapa2_ext.cli import xl as xl_commands
+from lapa2_ext.cli.chat import chat
+from lapa2_ext.cli.common import report
 from lapa2_ext.cli.compare import compare
 from lapa2_ext.cli.doctor import doctor
 from lapa2_ext.cli.evaluate import evaluate
@@ -32,6 +34,7 @@ xl_app = typer.Typer(help="Use a Transformer-XL.", no_args_is_help=True, rich_ma
 xl_app.command()(xl_commands.score)
 xl_app.command()(xl_commands.generate)
 app.command()(generate)
+app.command()(chat)
 app.command()(summarize)
 app.command()(evaluate)
 app.command()(compare)
@@ -42,16 +45,12 @@ app.command()(doctor)
 
 def main() -> None:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+        warnings.showwarning = lambda message, *_, **__: report("warning", message)
         try:
             app(prog_name="lapa2")
         except OSError as error:
-            _report("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+            report("error", f"{error.filename}: {error.strerror}" if error.filename else error)
             sys.exit(1)
         except (ValueError, RuntimeError, MemoryError) as error:
-            _report("error", str(error) or "out of memory")
+            report("error", str(error) or "out of memory")
             sys.exit(1)
-
-
-def _report(kind: str, message: object) -> None:
-    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)

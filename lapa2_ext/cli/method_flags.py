@@ -83,6 +83,9 @@ class MethodFlags:
         changes: dict[str, Any] = {flag: [text] for flag, text in own.items() if text is not None}
         return dataclasses.replace(self, **changes)
 
+    def without_system(self) -> "MethodFlags":
+        return dataclasses.replace(self, system=None)
+
     @functools.cached_property
     def built(self) -> "Method":
         from lapa2_ext.control import methods

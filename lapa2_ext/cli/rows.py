@@ -1,103 +1,100 @@
-"""From an input record and the flags to a request, and to the lines that record it."""
+"""From an input record and the flags to its steering, and to the lines that record it."""
 
-import contextlib
-from dataclasses import dataclass, field
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from lapa2_ext.cli import cells
 from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.method_flags import MethodFlags
+from lapa2_ext.cli.schedule_flags import ScheduleFlags, schedule_from
 from lapa2_ext.control import values
-from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, Schedule, ShareFloor
-from lapa2_ext.decoding.job import Job
-from lapa2_ext.decoding.layout import Request, Row
+from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.methods import Method
+from lapa2_ext.control.schedules import LengthAware
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.decoding.engine import Engine, RequestGroup
 from lapa2_ext.records.reader import Record
-from lapa2_ext.records.results import Line, with_input_fields
+from lapa2_ext.records.results import Line, passed_values, with_input_fields
 
-_OWN_FIELDS = ("prompt", "prefix", "system", "alpha")
-
-
-def schedule_of(
-    floor: float | None, alpha: float | None, bias: float | None, echo_guard: bool | None
-) -> Schedule:
-    given = {"--floor": floor, "--alpha": alpha, "--bias": bias}
-    if len(flags := [flag for flag, value in given.items() if value is not None]) > 1:
-        raise ValueError(f"give {flags[0]} or {flags[1]}, not both")
-    if alpha is not None:
-        return LengthAware(alpha, bool(echo_guard))
-    if bias is not None:
-        return Constant(bias, bool(echo_guard))
-    guard = echo_guard is not False
-    return HeadFloor(echo_guard=guard) if floor is None else ShareFloor(floor, guard)
+_OWN_FIELDS = ("prompt", "prefix", "system", "alpha", "messages", "spans", "boost")
 
 
 @dataclass(frozen=True)
-class Order:
-    """One record's request, with all that its lines must show."""
-
+class InputRow:
     record: Record
-    flags: MethodFlags
-    schedule: Schedule
-    request: Request
-    extra: Line = field(default_factory=dict)  # further settings to record
+    prompt: str | Messages
+    method: Method
+    steering: Steering
+    alpha: float | None  # recorded in the place of a schedule
+    shown: Line  # the settings that its lines record
+    passed: Line  # the record's other fields
 
-    @property
-    def other_fields(self) -> Line:
-        return {name: x for name, x in self.record.fields.items() if name not in _OWN_FIELDS}
-
-    @property
-    def schedule_fields(self) -> Line:
-        return {"name": type(self.schedule).__name__, **vars(self.schedule)}
-
-    def lay_out(self, job: Job) -> Row:
+    def prepare(self, engine: Engine) -> RequestGroup:
         with blaming(self.record):
-            return job.lay_out(self.request)
+            return engine.prepare(self.prompt, self.steering)
 
-    def lines(self, row: Row, texts: list[str], settings: Line) -> list[Line]:
-        alpha, anchor_alpha = self.request.alpha if row.boosted else 0.0, self.request.anchor_alpha
-        shared = self.flags.fields() | {
-            "alpha": alpha,
-            "schedule": self.schedule_fields if alpha is None else None,
-            "anchor": anchor_alpha is not None,
-            "anchor_alpha": anchor_alpha,
-            **self.extra,
-        }
-        own = ({"prompt": self.request.prompt, "text": x, "sample": n} for n, x in enumerate(texts))
-        return [with_input_fields(line | shared | settings, self.other_fields) for line in own]
+    def identity(self) -> bytes:
+        """Released files hold a hash of this, so a row without spans or a boost must keep it."""
+        parts = [self.prompt, self.steering.texts(), self.steering.chat, self.alpha]
+        own = [self.shown[name] for name in ("spans", "boost") if name in self.shown]
+        return json.dumps([*parts, passed_values(self.passed), *own], sort_keys=True).encode()
+
+    def lines(self, group: RequestGroup, texts: list[str], settings: Line) -> list[Line]:
+        shown = self.shown | ({} if group.boosted else {"alpha": 0.0, "schedule": None}) | settings
+        prompt = cells.last_question(self.prompt)
+        own = ({"prompt": prompt, "text": text, "sample": n} for n, text in enumerate(texts))
+        return [with_input_fields(line | shown, self.passed) for line in own]
 
 
 @dataclass(frozen=True)
-class Steering:
-    """The flags that a record's own fields can replace."""
+class RowFlags:
+    """The flags that steer each row. A record's own fields can replace some."""
 
-    flags: MethodFlags
-    schedule: Schedule
-    alpha: float | None
+    method: MethodFlags
+    schedule_flags: ScheduleFlags
+    schedule: dict[str, Any]  # its fields, as the lines record them
+    spans: Sequence[str] | None
+    boost: float
     anchor: bool
     anchor_alpha: float | None
 
-    def order(self, record: Record) -> Order:
+    def row(self, record: Record) -> InputRow:
         with blaming(record):
-            prefix, system, own_alpha = (given(record, name) for name in _OWN_FIELDS[1:])
-            flags, own_alpha = self.flags.with_own(prefix, system), _alpha(own_alpha)
-            alpha = self.alpha if own_alpha is None else own_alpha
-            request = Request(
-                record.fields["prompt"],
-                tuple(flags.built.branches()),
-                chat=bool(flags.system),
-                alpha=own_alpha if self.schedule.echo_guard else alpha,  # only a schedule guards
-                anchor_alpha=values.anchor_alpha(self.anchor, self.anchor_alpha, alpha),
+            prompt, spans = cells.prompt_of(record), cells.spans_of(record, self.spans)
+            method = self.method
+            if cells.systems_of(prompt) and method.name == "prompt":
+                method = method.without_system()  # the chat's own takes the place of the flag
+            method = method.with_own(*(cells.given(record, x) for x in ("prefix", "system")))
+            own_alpha, boost = (cells.number(x, cells.given(record, x)) for x in ("alpha", "boost"))
+            alpha = self.schedule_flags.alpha if own_alpha is None else own_alpha
+            schedule, prefill = schedule_from(self.schedule), self.schedule_flags.prefill
+            steering = Steering(
+                tuple(method.built.branches()),
+                bool(method.system),
+                spans,
+                schedule if own_alpha is None else LengthAware(own_alpha, prefill=prefill),
+                values.number("--boost", self.boost) if boost is None else boost,
+                values.anchor_alpha(self.anchor, self.anchor_alpha, alpha),
             )
-            return Order(record, flags, self.schedule, request)
-
-
-def given(record: Record, name: str) -> Any:
-    value = record.fields.get(name)
-    return None if isinstance(value, str) and not value.strip() else value
-
-
-def _alpha(value: Any) -> float | None:
-    """A table's is a text, perhaps with a decimal comma."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = float(value.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    return values.alpha(value)
+        alpha = None if steering.schedule.echo_guard else alpha  # only a schedule records a guard
+        shown = method.fields() | {
+            "alpha": alpha,
+            "schedule": self.schedule if alpha is None else None,
+        }
+        shown |= {
+            "anchor": steering.anchor_alpha is not None,
+            "anchor_alpha": steering.anchor_alpha,
+        }
+        optional = {
+            "messages": None if isinstance(prompt, str) else prompt,
+            "spans": None if spans is None else [*map(cells.span_fields, spans)],
+            "boost": None if steering.boost == 1 and boost is None else steering.boost,
+            "prefill": prefill or None,
+        }
+        shown |= {name: value for name, value in optional.items() if value is not None}
+        passed = {name: x for name, x in record.fields.items() if name not in _OWN_FIELDS}
+        if cells.given(record, "messages") and cells.has_spare_prompt(record, prompt):
+            passed["prompt"] = record.fields["prompt"]
+        return InputRow(record, prompt, method.built, steering, alpha, shown, passed)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.long_run import LongRun
-from lapa2_ext.decoding.processes import Team
+from lapa2_ext.decoding.processes import ProcessGroup
 from lapa2_ext.hf import soft
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
@@ -15,25 +15,25 @@ from lapa2_ext.summarization.job import Job
 
 class Summaries(LongRun[Record]):
     def __init__(
-        self, job: Job, orders: Callable[[], Iterator[Record]], team: Team, settings: Line
+        self, job: Job, rows: Callable[[], Iterator[Record]], group: ProcessGroup, settings: Line
     ) -> None:
-        super().__init__(orders, team, settings)
+        super().__init__(rows, group, settings)
         self._job = job
 
     def check_with(self, model: Any) -> None:
         self.check(json.dumps(soft.origin_of(model).weights).encode())
 
-    def blank(self, order: Record) -> list[Line]:
-        others = dict(order.fields)
+    def blank(self, row: Record) -> list[Line]:
+        others = dict(row.fields)
         article, length = others.pop("article"), others.pop("length")
-        with blaming(order):
+        with blaming(row):
             line = {"length": length, "text": "", "long_input": self._job.check(article, length)}
         return [with_input_fields(line | self.settings, others)]
 
-    def identity(self, order: Record) -> bytes:
-        return json.dumps(passed_values(order.fields)).encode()
+    def identity(self, row: Record) -> bytes:
+        return json.dumps(passed_values(row.fields)).encode()
 
-    def results(self, orders: list[Record], first: int) -> Iterator[Line]:
-        articles, lengths = ([x.fields[name] for x in orders] for name in ("article", "length"))
-        for order, result in zip(orders, self._job.run(articles, lengths), strict=True):
-            yield self.blank(order)[0] | {"text": result.text}
+    def results(self, rows: list[Record], first: int) -> Iterator[Line]:
+        articles, lengths = ([x.fields[name] for x in rows] for name in ("article", "length"))
+        for row, result in zip(rows, self._job.run(articles, lengths), strict=True):
+            yield self.blank(row)[0] | {"text": result.text}

@@ -68,7 +68,7 @@ def generate(
         raise ValueError(
             "--temperature must be above 0 and finite; for no randomness, use --greedy"
         )
-    if values.alpha(alpha) and not prefix:
+    if values.optional_number("alpha", alpha) and not prefix:
         warnings.warn("there is nothing to boost without --prefix", stacklevel=1)
 
     from lapa2_ext.transformer_xl.writing import Reader, write

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapa2_ext.hf import decoder, models
+from lapa2_ext.hf import models, runner
 
 Edit = Callable[[Tensor], Tensor]  # on states, [rows, tokens, width]
 
@@ -20,7 +20,7 @@ class Host:
     def __init__(self, model: Any, tokenizer: Any, layer: int | None) -> None:
         """The block stands after `layer` layers; by default, a third of them."""
         self.model, count = model, models.text_config(model).num_hidden_layers
-        if obstacle := decoder.obstacle(model):
+        if obstacle := runner.obstacle(model):
             raise ValueError(f"CoCon needs a GPT-2 or Llama-style model, but {obstacle}")
         self.layer = max(round(count / 3), 1) if layer is None else layer
         if not 0 < self.layer < count:

@@ -1,6 +1,6 @@
-"""Schedules, which decide the bias on the prefix at each step. They know no model."""
+"""Schedules, which decide the bias on a span at each step. They know no model."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ class Reading:
     size: Tensor  # the span's tokens
     depth: float  # the fraction of the model's layers that lie below this one
     required: bool = False  # the caller named this layer, or the model has no other
+    boost: Tensor | float = 1.0  # what the result is multiplied by; 0 where a query is unbiased
+    spans: int = 1  # a request with several spans is so many rows here, one after the other
 
 
 class Schedule:
@@ -28,7 +30,14 @@ class Schedule:
     They run inside the compiled step: use tensor operations, keep no state, and read no value back.
     """
 
-    echo_guard: bool = False  # whether to stop the model from reciting the span's opening
+    # Whether to stop the model from reciting the span's opening. None does so only for a label.
+    echo_guard: bool | None = False
+    # Whether to bias the prompt's own queries too, from the span's end on.
+    prefill: bool = False
+
+    def __init__(self, *, prefill: bool | None = None) -> None:
+        if prefill is not None:
+            self.prefill = values.flag("prefill", prefill)
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         """The bias of all layers, from lengths alone. The arguments are as in `Reading`."""
@@ -37,6 +46,18 @@ class Schedule:
     def feedback(self, reading: Reading) -> Tensor | None:
         """A further bias for this layer, which broadcasts to the shape of the share; or None."""
         return None
+
+    @property
+    def _has_bias(self) -> bool:
+        return type(self).bias is not Schedule.bias
+
+    @property
+    def _has_feedback(self) -> bool:
+        return type(self).feedback is not Schedule.feedback
+
+    def _acts_at(self, depth: float, required: bool) -> bool:
+        """False spares a layer the measuring of shares, if `feedback` is known to give None."""
+        return True
 
 
 def length_aware(alpha: float | Tensor, length: Tensor, size: Tensor) -> Tensor:
@@ -48,9 +69,12 @@ class LengthAware(Schedule):
     """The paper's rule: alpha * ln(length / size)."""
 
     alpha: float = values.DEFAULT_ALPHA
-    echo_guard: bool = False
+    echo_guard: bool | None = False
+    _: KW_ONLY
+    prefill: bool = False
 
     def __post_init__(self) -> None:
+        values.flag("prefill", self.prefill)
         values.number("alpha", self.alpha)
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
@@ -59,12 +83,15 @@ class LengthAware(Schedule):
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """The same bias at every length."""
+    """The same bias at every length. With `prefill`, this is InstABoost."""
 
     value: float
-    echo_guard: bool = False
+    echo_guard: bool | None = False
+    _: KW_ONLY
+    prefill: bool = False
 
     def __post_init__(self) -> None:
+        values.flag("prefill", self.prefill)
         values.number("the bias", self.value)
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
@@ -75,13 +102,16 @@ class Constant(Schedule):
 class ShareFloor(Schedule):
     """max(0, ln(floor / p)), with p the span's share in this layer, as a mean over the heads.
 
-    This is SpotLight's rule, applied while decoding.
+    With `prefill`, this is SpotLight.
     """
 
     floor: float = 0.1
-    echo_guard: bool = True
+    echo_guard: bool | None = None
+    _: KW_ONLY
+    prefill: bool = False
 
     def __post_init__(self) -> None:
+        values.flag("prefill", self.prefill)
         _check_floor(self.floor)
 
     def feedback(self, reading: Reading) -> Tensor:
@@ -98,18 +128,32 @@ class HeadFloor(Schedule):
 
     floor: float = 0.3
     alpha: float = 1.3
-    echo_guard: bool = True
+    echo_guard: bool | None = None
+    _: KW_ONLY
+    prefill: bool = False
 
     def __post_init__(self) -> None:
+        values.flag("prefill", self.prefill)
         _check_floor(self.floor)
         if values.number("alpha", self.alpha) < 0:
             raise ValueError(f"a floor only boosts, so its alpha cannot be {self.alpha}")
 
     def feedback(self, reading: Reading) -> Tensor | None:
-        if not (reading.required or _TONE_DEPTHS[0] <= reading.depth < _TONE_DEPTHS[1]):
+        if not _carries_tone(reading.depth, reading.required):
             return None
         most = length_aware(self.alpha, reading.length, reading.size)
         return (self.floor / reading.share).log().minimum(most).clamp(min=0)
+
+    def _acts_at(self, depth: float, required: bool) -> bool:
+        return type(self).feedback is not HeadFloor.feedback or _carries_tone(depth, required)
+
+
+FLOORS = (ShareFloor, HeadFloor)
+BUILT_IN = (LengthAware, Constant, *FLOORS)
+
+
+def _carries_tone(depth: float, required: bool) -> bool:
+    return required or _TONE_DEPTHS[0] <= depth < _TONE_DEPTHS[1]
 
 
 def _check_floor(floor: float) -> None:
@@ -117,12 +161,6 @@ def _check_floor(floor: float) -> None:
         raise ValueError(f"the floor must lie between 0 and 1, not {floor}")
 
 
-def chosen(schedule: Schedule | None, alpha: object) -> Schedule:
-    """The schedule of the rows that have no alpha."""
-    if schedule is None:
-        return HeadFloor()
+def require_schedule(schedule: object) -> None:
     if not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be a Schedule, such as HeadFloor(), not {schedule!r}")
-    if alpha is not None:
-        raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
-    return schedule

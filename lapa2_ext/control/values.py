@@ -1,4 +1,4 @@
-"""Settings that users give once for all rows, or once for each."""
+"""Checks of the settings that users give once for all rows, or once for each."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,14 +25,39 @@ class PerRow(Generic[T]):
         return self.values
 
 
+def per_row(name: str, value: Any, parse: Callable[[str, Any], T]) -> PerRow[T]:
+    value = plain(value)
+    items = value if is_list(value) else [value]
+    return PerRow(name, tuple(parse(name, plain(item)) for item in items), not is_list(value))
+
+
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}")
     return float(value)
 
 
-def alpha(value: Any) -> float | None:
-    return None if value is None else number("alpha", value)
+def optional_number(name: str, value: Any) -> float | None:
+    return None if value is None else number(name, value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def text(name: str, value: Any) -> str | None:
+    if value is None or (isinstance(value, str) and value.strip()):
+        return value
+    raise ValueError(f"{name} must be a text that is not empty, not {value!r}")
+
+
+def positions(name: str, value: Any) -> tuple[int, int]:
+    match plain(value):
+        case [Integral() as start, Integral() as stop] if 0 <= int(start) < int(stop):
+            return int(start), int(stop)
+    raise ValueError(f"{name} must be (start, stop) with 0 <= start < stop, not {value!r}")
 
 
 def anchor_alpha(anchor: bool, own: float | None, alpha: float | None) -> float | None:
@@ -42,54 +67,10 @@ def anchor_alpha(anchor: bool, own: float | None, alpha: float | None) -> float 
     return next(number("anchor_alpha", x) for x in (own, alpha, DEFAULT_ALPHA) if x is not None)
 
 
-def text(name: str, value: Any) -> str | None:
-    if value is None or (isinstance(value, str) and value.strip()):
-        return value
-    raise ValueError(f"{name} must be a text that is not empty, not {value!r}")
-
-
-def alphas(value: Any) -> PerRow[float | None]:
-    return _per_row("alpha", value, alpha)
-
-
-def flags(name: str, value: Any) -> PerRow[bool]:
-    def parse(flag: Any) -> bool:
-        if not isinstance(flag, bool):
-            raise ValueError(f"{name} must be True or False, not {flag!r}")
-        return flag
-
-    return _per_row(name, value, parse)
-
-
-def texts(name: str, value: Any) -> PerRow[str | None]:
-    return _per_row(name, value, lambda item: text(name, item))
-
-
-def spans(value: Any) -> PerRow[range | None]:
-    def parse(span: Any) -> range | None:
-        match _plain(span):
-            case None:
-                return None
-            case [Integral() as start, Integral() as stop] if 0 <= int(start) < int(stop):
-                return range(int(start), int(stop))
-        raise ValueError(f"span must be (start, stop) with 0 <= start < stop, not {span!r}")
-
-    value = _plain(value)
-    if _is_list(value) and any(isinstance(item, Real) for item in value):
-        return PerRow("span", (parse(value),), shared=True)
-    return _per_row("span", value, parse)
-
-
-def _per_row(name: str, value: Any, parse: Callable[[Any], T]) -> PerRow[T]:
-    value = _plain(value)
-    items = value if _is_list(value) else [value]
-    return PerRow(name, tuple(parse(_plain(item)) for item in items), shared=not _is_list(value))
-
-
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Tensors and arrays as Python numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)

@@ -1,22 +1,27 @@
 """`generate`: from prompts to steered texts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.control import schedules, values
-from lapa2_ext.control.methods import Method, Prompt, checked_branches
+from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
-from lapa2_ext.decoding.job import Job, Result
-from lapa2_ext.decoding.layout import Request
+from lapa2_ext.control.spans import Spans
+from lapa2_ext.control.steering import steering_of_rows
+from lapa2_ext.decoding.engine import Engine, Result
+from lapa2_ext.hf.models import Model
 
 
 def generate(
-    model: Any,
-    tokenizer: Any,
-    prompts: str | Iterable[str],
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: str | Messages | Iterable[str | Messages],
     *,
+    spans: Spans = None,
+    boost: float | Sequence[float] = 1.0,
     prefix: str | Sequence[str | None] | None = None,
     system: str | Sequence[str | None] | None = None,
     method: Method | None = None,
@@ -31,17 +36,20 @@ def generate(
     seed: int | None = None,
     **generation_options: Any,
 ) -> list[Result]:
-    """Continue each prompt, with the attention kept on a prefix or a system message.
+    """Continue each prompt, with the attention kept on parts of it.
 
-    `prefix`, `system`, `alpha` and `anchor` also take one value for each prompt.
+    `spans`, `boost`, `prefix`, `system`, `alpha` and `anchor` also take one value for each prompt.
 
     Args:
+        prompts: each is a text, or a chat as a list of messages.
+        spans: the `Span`s or texts to boost; by default, the prefix or the system message.
+        boost: multiplies every bias. 0 is off, and a negative one suppresses.
         prefix: a text to put before the prompt.
         system: a system message. The prompt is then the user's turn of a chat.
         method: a prefix method such as `Air(...)`, in the place of `prefix` or `system`.
         alpha: use the paper's rule at this strength. 0 is off.
-        schedule: the rule for the bias if there is no alpha; by default `HeadFloor()`.
-        anchor: boost the prompt as well.
+        schedule: the rule for the spans that have none, if there is no alpha.
+        anchor: boost the prompt as well, or a chat's last user message.
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         chat: make the prompt the user's turn, and each text prefix a system message.
         reference_layout: use the tokens and spans of the LaPA² authors' code.
@@ -50,47 +58,35 @@ def generate(
         seed: makes sampling repeatable at any batch size. By default torch's generator gives one.
         generation_options: those of transformers' `generate()`, such as `num_return_sequences`.
             The defaults are 256 new tokens, and top-k 200 sampling unless the model's own
-            settings sample.
+            settings sample. `tools`, `documents` and the variables that the chat template reads
+            go to the template, as does all of `chat_template_kwargs`.
 
     Returns:
         One result for each sample, in the order of the prompts.
     """
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    settings = (
-        values.texts("prefix", prefix),
-        values.texts("system", system),
-        values.alphas(alpha),
-        values.flags("anchor", anchor),
-    )
-    plain = Prompt()
-    branches = checked_branches(plain if method is None else method)
-    if method is not None and (prefix is not None or system is not None):
-        raise ValueError(
-            "a method holds its own prefixes, so give no prefix or system beside it; "
-            "chat=True makes them system messages"
-        )
-
-    def request(
-        prompt: str, prefix: str | None, system: str | None, alpha: float | None, anchor: bool
-    ) -> Request:
-        if prefix and system:
-            raise ValueError("give a prefix or a system message, not both")
-        own = prefix or system
-        prefixes, own_alpha = (
-            (own,) if own else branches,
-            values.anchor_alpha(anchor, anchor_alpha, alpha),
-        )
-        return Request(prompt, prefixes, chat or bool(system), alpha, own_alpha)
-
-    requests = list(
-        map(request, prompts, *(setting.for_rows(len(prompts)) for setting in settings))
-    )
-    schedule = schedules.chosen(schedule, alpha)
-    job = Job(
-        model, tokenizer, generation_options, method or plain, schedule, layers, reference_layout
-    )
-    rows = [job.lay_out(request) for request in requests]
-    size = job.batch_rows(batch_size)
+    listed = listed_prompts(prompts)
+    steerings = steering_of_rows(
+        spans=spans,
+        boost=boost,
+        prefix=prefix,
+        system=system,
+        method=method,
+        alpha=alpha,
+        schedule=schedule,
+        anchor=anchor,
+        anchor_alpha=anchor_alpha,
+        chat=chat,
+    )(len(listed))
+    engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout)
+    names = (f"prompt {number}" for number in range(len(listed)))
+    groups = [*map(engine.prepare, listed, steerings, names)]
+    size = engine.batch_rows(batch_size)
     seed = int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed
-    batches = (job.run(rows[i : i + size], i, seed) for i in range(0, len(rows), size))
+    batches = (engine.run(groups[i : i + size], i, seed) for i in range(0, len(groups), size))
     return [result for batch in batches for result in batch]
+
+
+def listed_prompts(prompts: Any) -> list[Any]:
+    """One text or one chat stands for a list of it."""
+    listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return [listed] if listed and isinstance(listed[0], Mapping) else listed

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.control.methods import Method
+from lapa2_ext.decoding.batch import Batch
 from lapa2_ext.decoding.combining import Combiner
-from lapa2_ext.decoding.layout import Batch
 from lapa2_ext.decoding.replay import Replayed
 from lapa2_ext.decoding.sampling import Sampler
 from lapa2_ext.hf import models, patches
-from lapa2_ext.hf.decoder import Decoder
-from lapa2_ext.hf.fading import Fading
-from lapa2_ext.hf.rules import Rules
+from lapa2_ext.hf.generation_config import ResolvedConfig
+from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.runner import ModelRunner
+from lapa2_ext.hf.windows import Fading
 from lapa2_ext.ops.products import thin_products
 
 _STEPS_BETWEEN_WAITS = 8  # how far the host runs ahead of an accelerator
@@ -22,11 +23,10 @@ _STEPS_BETWEEN_WAITS = 8  # how far the host runs ahead of an accelerator
 
 @torch.no_grad()
 def decode(
-    model: Any,
+    model: Model,
     batch: Batch,
     method: Method,
-    layers: tuple[int, ...] | None,
-    rules: Rules,
+    config: ResolvedConfig,
     sampler: Sampler,
     options: dict[str, Any],
 ) -> list[list[int]]:
@@ -34,38 +34,38 @@ def decode(
 
     `batch` holds every prompt's first branch, then every prompt's second, and so on.
     """
-    (rows, width), branches = rules.prompts.shape, len(method.branches())
+    (rows, width), branches = config.prompts.shape, len(method.branches())
     samples, streamer = rows * branches // len(batch.ids), options.get("streamer")
-    combiner = Combiner(method, rows, rules.new_tokens)
-    ids = torch.nn.functional.pad(rules.prompts, (0, rules.new_tokens))
+    combiner = Combiner(method, rows, config.new_tokens)
+    ids = torch.nn.functional.pad(config.prompts, (0, config.new_tokens))
     lengths = ids.new_zeros(rows)
     live, sound = (ids.new_ones(rows, dtype=torch.bool) for _ in range(2))
     wait_every = 1 if ids.is_cpu or streamer is not None else _STEPS_BETWEEN_WAITS
 
-    decoder = Decoder(model, batch.real, batch.boosts, layers, samples, rules.new_tokens)
-    step, fading = _fastest_step(model, decoder, options), Fading(model, batch.boosts, layers)
+    runner = ModelRunner(model, batch.real, batch.table, samples, config.new_tokens)
+    step, fading = _fastest_step(model, runner, options), Fading(model, batch.table)
     if streamer is not None:
-        streamer.put(rules.prompts.cpu())
+        streamer.put(config.prompts.cpu())
     with patches.our_attention(model):
-        logits = decoder.prefill(batch.ids, batch.soft)
-        for count in range(1, rules.new_tokens + 1):
+        logits = runner.prefill(batch.ids, batch.soft)
+        for count in range(1, config.new_tokens + 1):
             so_far = ids[:, : width + count - 1]
-            scores = rules.process(so_far, combiner.scores(logits, so_far[:, -1]))
-            tokens, valid = sampler.draw(scores) if rules.samples else _likeliest(scores)
+            scores = config.logits_processor(so_far, combiner.scores(logits, so_far[:, -1]))
+            tokens, valid = sampler.draw(scores) if config.do_sample else _likeliest(scores)
             sound &= valid | ~live
             ids[:, width + count - 1] = (
-                tokens if rules.pad is None else tokens.where(live, rules.pad)
+                tokens if config.pad is None else tokens.where(live, config.pad)
             )
             lengths += live
-            live &= ~rules.stops(ids[:, : width + count], None)
+            live &= ~config.stopping_criteria(ids[:, : width + count], None)
             if streamer is not None:
                 streamer.put(ids[:, width + count - 1].cpu())
-            if count == rules.new_tokens:
+            if count == config.new_tokens:
                 break
             if count % wait_every == 0 and not (live.any() & sound.all()):
                 break
-            decoder.tokens.view(branches, rows).copy_(tokens)
-            decoder.live.view(branches, rows).copy_(live)
+            runner.tokens.view(branches, rows).copy_(tokens)
+            runner.live.view(branches, rows).copy_(live)
             fading.warn_once(batch.ids.shape[1] + count)
             logits = step()
 
@@ -82,20 +82,22 @@ def _likeliest(scores: Tensor) -> tuple[Tensor, Tensor]:
     return tokens, best > -torch.inf
 
 
-def _fastest_step(model: Any, decoder: Decoder, options: dict[str, Any]) -> Callable[[], Tensor]:
-    device, weights = decoder.tokens.device, list(model.parameters())
+def _fastest_step(
+    model: Model, runner: ModelRunner, options: dict[str, Any]
+) -> Callable[[], Tensor]:
+    device, weights = runner.tokens.device, list(model.parameters())
 
     def eager() -> Tensor:
-        with thin_products(len(decoder.tokens), like=weights[0]):
-            return decoder.step()
+        with thin_products(len(runner.tokens), like=weights[0]):
+            return runner.step()
 
     if models.generation_setting(model, options, "disable_compile"):
         return eager
     step: Callable[[], Tensor] = eager
-    if (config := options.get("compile_config")) is not None:
+    if (compiling := options.get("compile_config")) is not None:
         # Not its `mode`, whose default would capture graphs of its own.
-        chosen = {name: getattr(config, name) for name in ("fullgraph", "dynamic", "backend")}
-        step = torch.compile(decoder.step, options=config.options, **chosen)
+        chosen = {name: getattr(compiling, name) for name in ("fullgraph", "dynamic", "backend")}
+        step = torch.compile(runner.step, options=compiling.options, **chosen)
     if device.type == "cuda" and all(weight.device == device for weight in weights):
         return Replayed(step, eager, device)
     return step

@@ -1,14 +1,33 @@
-"""Our defaults for the options of transformers' `generate()`."""
+"""The keywords that a call passes on to the chat template and, with defaults, to `generate()`."""
 
 from typing import Any
 
-from lapa2_ext.hf import models
+from transformers import PreTrainedTokenizerBase
+
+from lapa2_ext.hf import generation_config, models, probes
+from lapa2_ext.hf.models import Model
 
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_TOP_K = 200
 
 
-def with_defaults(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+_FOR_EVERY_TEMPLATE = {"tools", "documents", "chat_template"}
+_FOR_EVERY_TEMPLATE |= {"add_generation_prompt", "continue_final_message"}
+
+
+def split(
+    tokenizer: PreTrainedTokenizerBase, given: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options of `generate()`, and those of the chat template."""
+    options = dict(given)
+    template = dict(options.pop("chat_template_kwargs", None) or {})
+    if unknown := options.keys() - generation_config.OPTIONS:
+        names = unknown & {*_FOR_EVERY_TEMPLATE, *probes.option_names(tokenizer)}
+        template |= {name: x for name in names if (x := options.pop(name)) is not None}
+    return options, template
+
+
+def with_defaults(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     """The keywords for `model.generate`. A `generation_config` among `given` is folded in."""
     options = dict(given)
     if (config := options.pop("generation_config", None)) is not None:

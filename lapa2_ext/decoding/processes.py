@@ -1,4 +1,4 @@
-"""The processes of one job under torchrun or accelerate launch. One process alone is a team too."""
+"""The processes of one job under torchrun or accelerate launch. A lone one is a group too."""
 
 import contextlib
 import datetime
@@ -17,7 +17,7 @@ _PATIENCE = datetime.timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
 
@@ -43,12 +43,12 @@ class Team:
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[Team]:
+def joined() -> Iterator[ProcessGroup]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
-        yield Team()
+        yield ProcessGroup()
         return
     distributed.init_process_group("gloo", timeout=_PATIENCE)  # only texts travel
     try:
-        yield Team(distributed.get_rank(), distributed.get_world_size())
+        yield ProcessGroup(distributed.get_rank(), distributed.get_world_size())
     finally:
         distributed.destroy_process_group()

@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.decoding.layout import Batch
-from lapa2_ext.hf import call, models
+from lapa2_ext.decoding.batch import Batch
+from lapa2_ext.hf import call
+from lapa2_ext.hf.models import Model
 
 
 def decode(
-    model: Any,
-    tokenizer: Any,
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
     batch: Batch,
-    layers: tuple[int, ...] | None,
     stream: Sequence[int],
     options: dict[str, Any],
 ) -> list[list[int]]:
     """The new tokens of each sample, padded with end tokens. All rows share one random `stream`."""
     width = batch.ids.shape[1]
     steering: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-    if not batch.boosts.idle:
-        slots = models.virtual_tokens(model) + width
-        steering = call.running(model, call.Call(model, batch.boosts, layers, slots, width))
+    if batch.table.schedules:
+        steering = call.running(model, call.GenerateCall(model, batch.table, width, options))
     with steering, _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), model.device):
         out = model.generate(
             input_ids=batch.ids,

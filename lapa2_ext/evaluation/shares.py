@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
+from lapa2_ext.attention.metadata import MAX_BIAS
 from lapa2_ext.control.schedules import Reading, Schedule
-from lapa2_ext.ops.feedback import MAX_BIAS
 
 
 class Watched(Schedule):
     """The same schedule, which also sums the biased share by length, over rows, layers and heads.
 
-    Every row must still be generating.
+    The shares of a row's spans are added up, which is exact unless they overlap.
     """
 
     def __init__(self, schedule: Schedule, longest: int, device: torch.device) -> None:
         self._schedule, self.echo_guard = schedule, schedule.echo_guard
+        self.prefill = schedule.prefill
         self._sums = torch.zeros(longest + 1, 3, device=device)  # of 1, the share and the size
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
@@ -22,12 +23,18 @@ class Watched(Schedule):
 
     def feedback(self, reading: Reading) -> Tensor | None:
         share, bias = reading.share, self._schedule.feedback(reading)
+        raised = share
         if bias is not None:
-            raised = share * bias.clamp(-MAX_BIAS, MAX_BIAS).exp()
-            share = raised / (1 - share + raised)
-        share = share.mean(dim=1, keepdim=True)
-        terms = torch.stack([torch.ones_like(share), share, reading.size.expand_as(share)], dim=3)
-        lengths = reading.length.flatten().long().to(self._sums.device)
+            raised = share * (bias * reading.boost).clamp(-MAX_BIAS, MAX_BIAS).exp()
+        active = torch.as_tensor(reading.boost != 0)
+
+        def total(x: Tensor) -> Tensor:
+            return torch.unflatten(x.where(active, 0), 0, (-1, reading.spans)).sum(dim=1)
+
+        share = (total(raised) / (1 + total(raised - share))).mean(dim=1, keepdim=True)
+        size = total(reading.size)
+        terms = torch.stack([size.sign(), share, size], dim=3)
+        lengths = reading.length[:: reading.spans].flatten().long().to(self._sums.device)
         self._sums.index_add_(0, lengths, terms.view(-1, 3).to(self._sums.device))
         return bias
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lapa2_ext.control.messages import SYSTEM_ROLES
 from lapa2_ext.evaluation import counting
 from lapa2_ext.records.columns import Columns, plain
 from lapa2_ext.records.reader import Format, Record, Records
@@ -21,7 +22,7 @@ _REFERENCE_FIELDS = ("reference", "summary", "highlights")
 class Text:
     text: str
     prompt: str | None
-    prefixes: list[str]  # or system messages
+    prefixes: list[str]  # or system messages, or spans
     target: str | None
     is_reply: bool  # of a chat, so that it does not continue the prompt
     model: str | None
@@ -78,13 +79,24 @@ def _fields(item: Any) -> dict[str, Any]:
     )
 
 
+def _values(items: Any, key: str, *roles: str | None) -> list[str]:
+    """The texts under `key` in a list of messages or spans. A span has no role."""
+    objects = [x for x in items if isinstance(x, Mapping)] if isinstance(items, list) else []
+    return [x[key] for x in objects if x.get("role") in roles and isinstance(x.get(key), str)]
+
+
 def _text(record: Record, prefix: str | None, target: str | None) -> Text:
     fields = {name: value for name, value in record.fields.items() if value not in (None, "")}
     if not isinstance(text := record.fields.get("text"), str):
         raise ValueError(f"{record.place}: 'text' must be a string, not {text!r}")
     if str(version := fields.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise ValueError(f"{record.place}: format version {version} is unknown; upgrade lapa2_ext")
-    prefixes = prefix or fields.get("prefix") or fields.get("system") or []
+    if isinstance(fields.get("prompt"), list):  # a Result of a chat
+        fields["messages"] = fields["prompt"]
+        fields["prompt"] = "".join(_values(fields["messages"], "content", "user")[-1:])
+    systems = _values(fields.get("messages"), "content", *SYSTEM_ROLES)
+    prefixes = prefix or _values(fields.get("spans"), "text", None)
+    prefixes = prefixes or fields.get("prefix") or fields.get("system") or systems
     own_target = next((fields[name] for name in _TARGET_FIELDS if name in fields), None)
     found = {plain(str(name)): value for name, value in fields.items()}
     return Text(
@@ -92,7 +104,7 @@ def _text(record: Record, prefix: str | None, target: str | None) -> Text:
         prompt=str(fields["prompt"]) if "prompt" in fields else None,
         prefixes=[str(x) for x in (prefixes if isinstance(prefixes, list) else [prefixes])],
         target=target or (None if own_target is None else str(own_target)),
-        is_reply="system" in fields,
+        is_reply="system" in fields or isinstance(fields.get("messages"), list),
         model=fields.get("model"),
         place=record.place,
         reference=next((str(found[name]) for name in _REFERENCE_FIELDS if name in found), None),

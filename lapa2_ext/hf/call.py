@@ -1,9 +1,9 @@
 """One call of the stock `generate()`, under a bias.
 
 `generate()` builds the inputs of each pass over its own sequence, and of no other pass, with
-`prepare_inputs_for_generation`. That is where a pass gets its `Step`. Everything is derived from
-the sequence's length, so chunked prefill, drafts that are taken back and `use_cache=False` need no
-case of their own.
+`prepare_inputs_for_generation`. That is where a pass gets its `ForwardContext`. Everything is
+derived from the sequence's length, so drafts that are taken back and `use_cache=False` need no case
+of their own.
 """
 
 import contextlib
@@ -12,13 +12,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lapa2_ext.control.boosts import Boosts
+from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.hf import models, patches
-from lapa2_ext.hf.attention import STEP, Step
-from lapa2_ext.hf.fading import Fading
+from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.windows import Fading, layer_windows
+from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
 
 _UNSUPPORTED = {
     "token_healing": "it tokenizes the prompt again, which moves the span",
@@ -26,7 +27,7 @@ _UNSUPPORTED = {
 }
 
 
-def require_supported(model: Any, options: dict[str, Any]) -> None:
+def require_supported(model: Model, options: dict[str, Any]) -> None:
     for name, reason in _UNSUPPORTED.items():
         if models.generation_setting(model, options, name):
             raise ValueError(f"{name} cannot be steered: {reason}")
@@ -36,67 +37,57 @@ def require_supported(model: Any, options: dict[str, Any]) -> None:
         )
 
 
-class Call:
-    """Makes the Step of each pass, and checks that the model used it."""
+class GenerateCall:
+    """Makes the context of each pass, and checks that the model used it."""
 
     def __init__(
-        self,
-        model: Any,
-        boosts: Boosts,
-        layers: tuple[int, ...] | None,
-        prompt_slots: int,
-        prompt_ids: int,
+        self, model: Model, table: SpanTable, prompt_ids: int, options: dict[str, Any]
     ) -> None:
-        """`prompt_ids` is the width of `input_ids`. It falls short of `prompt_slots` by any
+        """`prompt_ids` is the width of `input_ids`. It falls short of the table's slots by any
         virtual tokens, embeddings or tokens that only the cache holds."""
         self._name = type(models.base_of(model)).__name__
         self._config_wants_weights = models.text_config(model).output_attentions
-        self._layer_count = models.text_config(model).num_hidden_layers
-        self._boosts, self._layers = boosts, layers
-        self._prompt_slots, self._prompt_ids = prompt_slots, prompt_ids
-        self._narrowest = min(filter(None, models.layer_windows(model)), default=None)
-        self._fading = Fading(model, boosts, layers)
-        self._last: tuple[Step, int] | None = None
+        self._table, self._prompt_ids = table, prompt_ids
+        self._chunked = bool(models.generation_setting(model, options, "prefill_chunk_size"))
+        self._narrowest = min(filter(None, layer_windows(model)), default=None)
+        self._fading = Fading(model, table)
+        self._last: tuple[ForwardContext, int] | None = None
 
-    def step(self, sequence: Tensor, inputs: dict[str, Any]) -> Step:
+    def context(self, sequence: Tensor, inputs: dict[str, Any]) -> ForwardContext:
         """For a pass with these `inputs` over the end of `sequence`."""
         if self._last is not None:
-            self.check_last_step()
+            self.check_last_pass()
         embeds = inputs.get("inputs_embeds")
         rows, queries = (inputs["input_ids"] if embeds is None else embeds).shape[:2]
-        if rows != len(self._boosts.spans):
-            self._boosts = self._boosts.repeat(rows // len(self._boosts.spans))
-        boosts, device = self._boosts, self._boosts.spans.device
+        if rows != len(self._table.slots):
+            self._table = self._table.repeat(rows // len(self._table.slots))
 
         generated = max(sequence.shape[1] - self._prompt_ids, 0)  # a chunk of the prompt gives 0
-        end = self._prompt_slots + generated
-        bias = feedback = None
-        if generated and not boosts.idle:
-            numbers = torch.arange(generated - queries + 1, generated + 1, device=device)
-            bias, feedback = boosts.bias(numbers), boosts.feedback(numbers)
-            self._fading.warn_once(end)
+        end = self._table.lengths.shape[1] + generated
+        if self._chunked and not generated:
+            end = int(inputs[models.CACHE].get_seq_length()) + queries
+        self._fading.warn_once(end if generated else 0)
         # Several queries share one key mask only while no window has begun to slide.
         one_mask = queries == 1 or self._narrowest is None or end <= self._narrowest
-        step = Step(
-            spans=boosts.spans,
-            bias=bias,
-            end=torch.full((rows,), end, dtype=torch.int32, device=device),
-            layers=self._layers,
-            decoding=one_mask and queries <= generated,
-            wants_weights=bool(inputs.get("output_attentions", self._config_wants_weights)),
-            feedback=feedback,
-            layer_count=self._layer_count,
+        decoding = one_mask and queries <= min(generated, MAX_DECODE_QUERIES)
+        metadata = self._table.metadata(
+            self._table.slots.new_full((rows,), end),
+            queries,
+            decoding=decoding and bool(self._table.schedules),
+            in_prompt=not generated,
         )
-        self._last = (step, end)
-        return step
+        weights = bool(inputs.get("output_attentions", self._config_wants_weights))
+        self._last = (ForwardContext(metadata, weights), end)
+        return self._last[0]
 
-    def check_last_step(self) -> None:
+    def check_last_pass(self) -> None:
         if self._last is None:
             raise RuntimeError(f"{self._name} cannot be steered: it prepares its inputs elsewhere")
-        step, end = self._last
-        step.require_used(self._name)
-        keys = min(keys for _, keys in step.seen)
-        if step.bias is not None and keys < min(end, self._narrowest or end):
+        context, end = self._last
+        context.require_used(self._name)
+        keys = min(keys for _, keys in context.seen)
+        is_biased = context.metadata.has_bias or context.metadata.loops
+        if is_biased and keys < min(end, self._narrowest or end):
             raise RuntimeError(
                 f"the cache holds {keys} of {end} tokens, so the span cannot be located in it; "
                 "a cache that evicts or compresses tokens cannot be steered"
@@ -107,18 +98,18 @@ class _Running(threading.local):
     """This thread's call for each model that is generating. None: its passes get no bias."""
 
     def __init__(self) -> None:
-        self.calls: dict[int, Call | None] = {}
+        self.calls: dict[int, GenerateCall | None] = {}
 
 
 _running = _Running()
 
 
-def is_running(model: Any) -> bool:
+def is_running(model: Model) -> bool:
     return id(models.base_of(model)) in _running.calls
 
 
 @contextlib.contextmanager
-def running(model: Any, call: Call | None) -> Iterator[None]:
+def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
     """Bias what `model.generate` does in this thread. Other threads may run calls of their own."""
     base = models.base_of(model)
     # For a soft prompt, PEFT puts its own method in the place of the base model's at each call.
@@ -127,7 +118,7 @@ def running(model: Any, call: Call | None) -> Iterator[None]:
     outer = _running.calls
 
     def patch() -> contextlib.AbstractContextManager[None]:
-        return patches.shadowed(owner, name, _adding_steps(getattr(owner, name), id(base)))
+        return patches.shadowed(owner, name, _adding_context(getattr(owner, name), id(base)))
 
     with patches.our_attention(model), patches.shared(owner, name, patch):
         _running.calls = {**outer, id(base): call}
@@ -136,15 +127,15 @@ def running(model: Any, call: Call | None) -> Iterator[None]:
         finally:
             _running.calls = outer
     if call is not None:
-        call.check_last_step()
+        call.check_last_pass()
 
 
-def _adding_steps(prepare: Callable[..., dict[str, Any]], key: int) -> Callable[..., Any]:
+def _adding_context(prepare: Callable[..., dict[str, Any]], key: int) -> Callable[..., Any]:
     @functools.wraps(prepare)  # generate() reads the signature
-    def prepare_with_step(input_ids: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def prepare_with_context(input_ids: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
         inputs = prepare(input_ids, *args, **kwargs)
         if (call := _running.calls.get(key)) is not None:
-            inputs[STEP] = call.step(input_ids, inputs)
+            inputs[CONTEXT] = call.context(input_ids, inputs)
         return inputs
 
-    return prepare_with_step
+    return prepare_with_context

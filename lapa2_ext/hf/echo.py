@@ -1,15 +1,18 @@
 """The echo guard: a logits processor that stops a model from reciting a boosted text.
 
-Attention on a text invites copying it. The guard bans only the token that would complete the text's
-opening, so a model can still quote a name, a number or a sign-off from further on.
+Attention on a text invites copying it. The guard bans the token that would complete the text's
+opening. That spoils a quotation of the opening, so by default only a label is guarded.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, PreTrainedTokenizerBase
+
+from lapa2_ext.control.schedules import Schedule
 
 _OPENING_TOKENS = 4
 _SPELLINGS = 9  # a token, and it in four cases with and without a space
@@ -18,7 +21,9 @@ _PENALTY = 1e4  # finite, so that a constraint which leaves no other token still
 
 
 class EchoGuard:
-    def __init__(self, tokenizer: Any, rows: Sequence[Sequence[Sequence[int]]]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, rows: Sequence[Sequence[Sequence[int]]]
+    ) -> None:
         """`rows` has the tokens of each row's texts. Without a tokenizer, their case must match."""
         openings = [[x for ids in texts for x in _openings(tokenizer, ids)] for texts in rows]
         shape = (len(rows), max(map(len, openings)), _OPENING_TOKENS, _SPELLINGS)
@@ -42,22 +47,46 @@ class EchoGuard:
         return scores.scatter_reduce(1, banned, scores.gather(1, banned) - _PENALTY * hit, "amin")
 
 
-def _openings(tokenizer: Any, ids: Sequence[int]) -> set[tuple[int, ...]]:
-    """The text's first tokens less any punctuation at their end, and the same words as they are
-    split within a sentence. Never a single token: that would ban a word."""
+def is_guarded(
+    tokenizer: PreTrainedTokenizerBase | None, ids: list[int], position: int, schedule: Schedule
+) -> bool:
+    """A label, such as "Very positive:", opens a plain text. Its ban falls on its last word, a
+    common one, or on its colon, and so never inside a name or a number."""
+    if schedule.echo_guard is not None:
+        return bool(schedule.echo_guard)
+    if tokenizer is None or position > 1:
+        return False
+    head = tokenizer.decode(_opening(tokenizer, ids)[:-1])
+    return bool(re.fullmatch(r"( [a-z]+)?:\s*", tokenizer.decode(ids).removeprefix(head)))
+
+
+def _opening(tokenizer: PreTrainedTokenizerBase | None, ids: Sequence[int]) -> list[int]:
+    """The text's first tokens, less any punctuation at their end."""
     opening = list(ids[:_OPENING_TOKENS])
-    found = []
+    while tokenizer is not None and len(opening) > 2:
+        if any(map(str.isalnum, tokenizer.decode(opening[-1:]))):
+            break
+        opening.pop()
+    return opening
+
+
+def _openings(
+    tokenizer: PreTrainedTokenizerBase | None, ids: Sequence[int]
+) -> set[tuple[int, ...]]:
+    """The opening, and the same words as they are split within a sentence. Never a single token:
+    that would ban a word."""
+    opening, found = _opening(tokenizer, ids), []
     if tokenizer is not None:
-        while len(opening) > 2 and not any(map(str.isalnum, tokenizer.decode(opening[-1:]))):
-            opening.pop()
         words = tokenizer.decode(opening).strip()
         for text in (f" {words}", f" {words.lower()}"):
             found.append(tokenizer.encode(text, add_special_tokens=False)[:_OPENING_TOKENS])
     return {tuple(x) for x in (opening, *found) if len(opening) > 1 and len(x) > 1}
 
 
-def _spellings(tokenizer: Any, token: int) -> list[int]:
-    word = "" if tokenizer is None else tokenizer.decode([token]).strip()
+def _spellings(tokenizer: PreTrainedTokenizerBase | None, token: int) -> list[int]:
+    if tokenizer is None:
+        return [token] * _SPELLINGS
+    word = tokenizer.decode([token]).strip()
     cases = (word, word.lower(), word.capitalize(), word.upper()) if word else ()
     texts = [space + case for case in cases for space in ("", " ")]
     encoded = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
@@ -66,7 +95,9 @@ def _spellings(tokenizer: Any, token: int) -> list[int]:
 
 
 def guarded(
-    options: dict[str, Any], tokenizer: Any, rows: Sequence[Sequence[Sequence[int]]]
+    options: dict[str, Any],
+    tokenizer: PreTrainedTokenizerBase | None,
+    rows: Sequence[Sequence[Sequence[int]]],
 ) -> dict[str, Any]:
     """What to change in the options of `generate()`, so that these texts are guarded."""
     if not any(rows):

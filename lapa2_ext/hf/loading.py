@@ -9,6 +9,8 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 
 
@@ -32,7 +34,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def load(
     name: str, device: torch.device, dtype: str = "auto", kind: Any = AutoModelForCausalLM
-) -> tuple[Any, Any]:
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model and its tokenizer. "auto" is float32 on a CPU, else the checkpoint's."""
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
@@ -59,7 +61,7 @@ def load(
     return model.to(device).eval(), tokenizer
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:

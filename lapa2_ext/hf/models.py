@@ -1,23 +1,30 @@
-"""What steering must know about a model: its wrappers, its limits and its layers' windows."""
+"""What steering must know about a model: its wrappers, its limits and its layers."""
 
 import inspect
 import operator
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+
+from lapa2_ext.attention.metadata import Layers
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+Model: TypeAlias = "PreTrainedModel | PeftModel"
 
 _PREPARED = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _PREPARED else "past_key_values"  # the keyword of `forward`
 
 
-def without_compile(model: Any) -> Any:
+def without_compile(model: Model) -> Model:
     """torch.compile's wrapper hands `generate` to the model inside it."""
     return getattr(model, "_orig_mod", model)
 
 
-def base_of(model: Any) -> PreTrainedModel:
+def base_of(model: Model) -> PreTrainedModel:
     """The transformers model, from inside any PEFT wrapper."""
     for module in model.modules() if hasattr(model, "modules") else ():
         if isinstance(module, PreTrainedModel):
@@ -25,17 +32,24 @@ def base_of(model: Any) -> PreTrainedModel:
     raise TypeError(f"model must be a transformers or PEFT model, not {type(model).__name__}")
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: Model) -> PreTrainedConfig:
     return base_of(model).config.get_text_config(decoder=True)
 
 
-def virtual_tokens(model: Any) -> int:
+def virtual_tokens(model: Model) -> int:
     """How many slots a PEFT prefix or prompt adapter puts before each row."""
     adapter = getattr(model, "active_peft_config", None)
     return int(adapter.num_virtual_tokens) if adapter and adapter.is_prompt_learning else 0
 
 
-def require_decoder(model: Any) -> None:
+def queries_of(model: Model, tokens: int) -> int:
+    """In a pass over a whole row. Prefix tuning's virtual tokens are keys and values alone."""
+    virtual = virtual_tokens(model)
+    is_cached = virtual and model.active_peft_config.peft_type in ("PREFIX_TUNING", "CARTRIDGE")
+    return tokens if is_cached else tokens + virtual
+
+
+def require_decoder(model: Model) -> None:
     base = base_of(model)
     name = type(base).__name__
     if base.config.is_encoder_decoder:
@@ -44,7 +58,7 @@ def require_decoder(model: Any) -> None:
         raise ValueError(f"{name} cannot generate; load it with AutoModelForCausalLM")
 
 
-def require_steerable(model: Any) -> None:
+def require_steerable(model: Model) -> None:
     require_decoder(model)
     if not uses_attention_interface(model):
         raise ValueError(
@@ -53,40 +67,29 @@ def require_steerable(model: Any) -> None:
         )
 
 
-def uses_attention_interface(model: Any) -> bool:
+def uses_attention_interface(model: Model) -> bool:
     sources = {sys.modules.get(type(module).__module__) for module in base_of(model).modules()}
     return any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources)
 
 
-def chosen_layers(model: Any, layers: Iterable[int] | None) -> tuple[int, ...] | None:
-    """Checked layer numbers, from 0. None stands for all."""
+def chosen_layers(model: Model, layers: Iterable[int] | None) -> Layers:
+    count = getattr(text_config(model), "num_hidden_layers", 1)
     if layers is None:
-        return None
-    count = text_config(model).num_hidden_layers
+        return Layers(count)
     try:
         chosen = [operator.index(layer) for layer in layers]
     except TypeError:
         raise ValueError(f"layers must be a list of layer numbers, not {layers!r}") from None
     if not chosen or not all(-count <= layer < count for layer in chosen):
         raise ValueError(f"layers must name some of the model's {count} layers, not {chosen}")
-    return tuple(sorted({layer % count for layer in chosen}))
+    return Layers(count, tuple(sorted({layer % count for layer in chosen})))
 
 
-def layer_windows(model: Any) -> list[int | None]:
-    """The most keys that a query sees in each attention layer, or None where it sees all."""
-    config = text_config(model)
-    window = getattr(config, "sliding_window", None) or getattr(
-        config, "attention_chunk_size", None
-    )
-    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
-    return [window if "sliding" in kind or "chunked" in kind else None for kind in kinds]
-
-
-def context_length(model: Any) -> int | None:
+def context_length(model: Model) -> int | None:
     return getattr(text_config(model), "max_position_embeddings", None)
 
 
-def generation_setting(model: Any, options: dict[str, Any], name: str) -> Any:
+def generation_setting(model: Model, options: dict[str, Any], name: str) -> Any:
     """The value that `model.generate(**options)` will use, or None for transformers' default."""
     if name in options:
         return options[name]

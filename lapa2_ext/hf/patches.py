@@ -1,18 +1,19 @@
 """Temporary changes to a model, each undone when its last user is done."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import sdpa_mask
 
-from lapa2_ext.hf import attention
-from lapa2_ext.hf.models import text_config
+from lapa2_ext.hf import attention, masks
+from lapa2_ext.hf.models import Model, text_config
 
-_lock = threading.Lock()
+lock = threading.RLock()
 _users: dict[tuple[int, str], int] = {}
 _undo: dict[tuple[int, str], contextlib.ExitStack] = {}
 
@@ -23,7 +24,7 @@ def shared(
 ) -> Iterator[None]:
     """Hold `patch()` from its first user's entry to its last one's exit, in any order."""
     key = (id(owner), name)
-    with _lock:
+    with lock:
         if key not in _users:
             undo = contextlib.ExitStack()
             undo.enter_context(patch())
@@ -32,7 +33,7 @@ def shared(
     try:
         yield
     finally:
-        with _lock:
+        with lock:
             _users[key] -= 1
             if not _users[key]:
                 del _users[key]
@@ -42,30 +43,54 @@ def shared(
 @contextlib.contextmanager
 def shadowed(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
     """Replace a method on one object, not on its class."""
-    attributes = vars(owner)
-    previous = attributes.get(name)
-    attributes[name] = method
+    with lock:
+        shadow(owner, name, method)
     try:
         yield
     finally:
-        attributes.pop(name, None)
-        if previous is not None:
-            attributes[name] = previous
+        with lock:
+            restore(owner, name)
 
 
-def our_attention(model: Any) -> AbstractContextManager[None]:
-    return attention_of(text_config(model), attention.NAME, attention.attention)
+class Shadow(functools.partial[Any]):
+    """A method of ours on one object."""
+
+    hidden: Any  # what the object held under that name before, if anything
+
+
+def shadow(owner: object, name: str, method: Callable[..., Any]) -> Shadow:
+    """It takes the place of an earlier shadow in one step, so no thread finds the name bare."""
+    held, new = vars(owner).get(name), Shadow(method)
+    functools.update_wrapper(new, method, updated=())  # generate() reads signatures
+    new.hidden = held.hidden if isinstance(held, Shadow) else held
+    vars(owner)[name] = new
+    return new
+
+
+def restore(owner: object, name: str) -> None:
+    if isinstance(held := vars(owner).get(name), Shadow):
+        if held.hidden is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = held.hidden
+
+
+def our_attention(model: Model) -> AbstractContextManager[None]:
+    return attention_of(text_config(model), attention.NAME, attention.attention, masks.mask)
 
 
 def attention_of(
-    config: Any, name: str, function: Callable[..., Any]
+    config: PreTrainedConfig,
+    name: str,
+    function: Callable[..., Any],
+    mask: Callable[..., Any] = sdpa_mask,
 ) -> AbstractContextManager[None]:
     """Route attention to `function`. The setting is the config's, which models may share."""
 
     @contextlib.contextmanager
     def switch() -> Iterator[None]:
         AttentionInterface.register(name, function)
-        AttentionMaskInterface.register(name, sdpa_mask)  # without one, padding would be dropped
+        AttentionMaskInterface.register(name, mask)  # without one, padding would be dropped
         previous = config._attn_implementation
         config._attn_implementation = {"": name}  # this form spares the sub-configs
         try:

@@ -11,17 +11,18 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from lapa2_ext.control.soft import Origin, SoftPrefix
 from lapa2_ext.hf import models, patches
+from lapa2_ext.hf.models import Model
 
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def origin_of(model: Any) -> Origin:
+def origin_of(model: Model) -> Origin:
     samples = _weight_samples(model)
     names = list(samples)[:: max(len(samples) // 8, 1)]
     return Origin(models.base_of(model).name_or_path, {n: samples[n].tolist() for n in names})
 
 
-def _weight_samples(model: Any) -> dict[str, Tensor]:
+def _weight_samples(model: Model) -> dict[str, Tensor]:
     """Weights tell a model better than its name: it may be a local copy, or a fine-tuned twin."""
     base = models.base_of(model)
     matrices = {"embeddings": base.get_input_embeddings().weight, **dict(base.named_parameters())}
@@ -32,14 +33,14 @@ def _weight_samples(model: Any) -> dict[str, Tensor]:
     }
 
 
-def require_fit(model: Any, prefixes: Sequence[SoftPrefix]) -> None:
+def require_fit(model: Model, prefixes: Sequence[SoftPrefix]) -> None:
     keys, values = keys_and_values(model, [0])
     for prefix in prefixes:
         fits = _shapes(prefix.keys + prefix.values) == _shapes(keys + values)
         require_origin(model, prefix.origin, f"the prefix {prefix.label!r}", fits)
 
 
-def require_origin(model: Any, origin: Origin, what: str, shapes_fit: bool) -> None:
+def require_origin(model: Model, origin: Origin, what: str, shapes_fit: bool) -> None:
     name, samples = models.base_of(model).name_or_path, _weight_samples(model)
     message = f"{what} was trained on {origin.name or 'another model'}, not on {name or 'this one'}"
     if not shapes_fit:
@@ -58,7 +59,7 @@ def _shapes(layers: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 @torch.no_grad()
-def keys_and_values(model: Any, ids: list[int]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+def keys_and_values(model: Model, ids: list[int]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """What a text leaves in the cache. For each layer, [kv_heads, tokens, size]."""
     base, cache = models.base_of(model), DynamicCache()
     with patches.our_attention(base):

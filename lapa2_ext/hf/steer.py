@@ -1,33 +1,39 @@
-"""`steer`: LaPA² inside the stock `generate()`."""
+"""`steer` and `steered`: LaPA² inside the stock `generate()`."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-from transformers import GenerationMixin
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedTokenizerBase
 
-from lapa2_ext.control import schedules, values
-from lapa2_ext.control.boosts import Boosts
+from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
-from lapa2_ext.hf import call, echo, models, patches
-from lapa2_ext.hf.attention import STEP
-from lapa2_ext.hf.targets import Prompts, Targets
+from lapa2_ext.control.spans import Spans
+from lapa2_ext.control.steering import steering_of_rows
+from lapa2_ext.hf import call, echo, late_threads, models, patches
+from lapa2_ext.hf.attention import CONTEXT
+from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.requests import RequestBuilder
+from lapa2_ext.hf.twin import twin_of
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 
-_lock = threading.Lock()
-_steered: set[int] = set()
+_steered: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
 def steer(
-    model: Any,
-    tokenizer: Any = None,
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     *,
+    spans: Spans = None,
+    boost: float | Sequence[float] = 1.0,
     prefix: str | Sequence[str | None] | None = None,
     span: tuple[int, int] | Sequence[tuple[int, int] | None] | None = None,
     alpha: float | Sequence[float | None] | None = None,
@@ -36,98 +42,113 @@ def steer(
     anchor_alpha: float | None = None,
     layers: Iterable[int] | None = None,
 ) -> Iterator[None]:
-    """Within this block, `model.generate` keeps its attention on a part of the prompt.
+    """Within this block, `model.generate` keeps its attention on parts of the prompt.
 
-    With neither `prefix` nor `span`, that part is a PEFT adapter's virtual tokens, or else the
-    chat's system message. `prefix`, `span`, `alpha` and `anchor` also take one value for each row.
+    With none named, it boosts a PEFT adapter's virtual tokens, or else the chat's system message.
+    `spans`, `boost`, `prefix`, `span`, `alpha` and `anchor` also take one value for each row.
 
     Args:
         model: a decoder-only transformers model, or a PEFT model around one.
-        tokenizer: needed to find a prefix or a system message.
-        prefix: a text that each row contains.
-        span: token positions (start, stop), half-open, with padding not counted.
+        tokenizer: needed to find a text or a system message.
+        spans: the `Span`s or texts to boost.
+        boost: multiplies every bias. 0 is off, and a negative one suppresses.
+        prefix: one text to boost, in the place of `spans`. A match of whole words comes first.
+        span: token positions (start, stop) to boost, in the place of `spans`.
         alpha: use the paper's rule at this strength. 0 is off.
-        schedule: the rule for the bias if there is no alpha; by default `HeadFloor()`.
-        anchor: boost the prompt as well: what follows the span, or a chat's last user message.
+        schedule: the rule for the spans that have none, if there is no alpha.
+        anchor: boost the prompt as well: a chat's last user message, or what follows the spans.
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         layers: the layers to bias, by number; by default, as the schedule has it.
     """
     model = models.without_compile(model)
     models.require_steerable(model)
-    if prefix is not None and span is not None:
-        raise ValueError("pass prefix or span, not both")
+    given = {"spans": spans, "prefix": prefix, "span": span}
+    if len(named := [name for name, value in given.items() if value is not None]) > 1:
+        raise ValueError(f"pass {named[0]} or {named[1]}, not both")
     if prefix is not None and tokenizer is None:
+        raise ValueError("finding a prefix needs the tokenizer: steer(model, tokenizer, ...)")
+    if not (named or models.virtual_tokens(model) or getattr(tokenizer, "chat_template", None)):
         raise ValueError(
-            "finding a prefix needs the tokenizer: steer(model, tokenizer, prefix=...)"
-        )
-    implied = models.virtual_tokens(model) or getattr(tokenizer, "chat_template", None)
-    if prefix is None and span is None and not implied:
-        raise ValueError(
-            "nothing to steer: pass prefix or span, or a tokenizer with a chat template "
+            "nothing to steer: pass spans, or a tokenizer with a chat template "
             "to boost the system message"
         )
-    targets = Targets(
-        tokenizer,
-        prefix=None if prefix is None else values.texts("prefix", prefix),
-        span=None if span is None else values.spans(span),
-        alpha=values.alphas(alpha),
-        anchor=values.flags("anchor", anchor),
-        anchor_alpha=None if anchor_alpha is None else values.number("anchor_alpha", anchor_alpha),
+    steerings = steering_of_rows(
+        **given,  # type: ignore[arg-type]
+        boost=boost,
+        alpha=alpha,
+        schedule=schedule,
+        anchor=anchor,
+        anchor_alpha=anchor_alpha,
     )
-    schedule = schedules.chosen(schedule, alpha)
     chosen = models.chosen_layers(model, layers)
+
+    def plan(options: dict[str, Any]) -> call.GenerateCall:
+        """It adds the echo guard to `options`."""
+        call.require_supported(model, options)
+        (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
+        builder, requests = RequestBuilder(tokenizer, virtual), []
+        for row, steering in enumerate(steerings(len(real))):
+            if prefix is not None and not steering.texts():
+                steering = dataclasses.replace(steering, spans=())
+            own = ids[row][real[row, real.shape[1] - ids.shape[1] :].to(ids.device)].tolist()
+            requests.append(builder.from_tokens(own, int(real[row].sum()), steering, f"row {row}"))
+        options |= echo.guarded(options, tokenizer, [request.guarded for request in requests])
+        real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(model.device)
+        table = SpanTable.of([request.spans for request in requests], real, chosen)
+        return call.GenerateCall(model, table, ids.shape[1], options)
 
     with (
         _exclusive(model),
-        patches.shadowed(model, "generate", _steered_generate(model, targets, schedule, chosen)),
+        late_threads.replacing_generate(model, functools.partial(_steered_generate, model, plan)),
         patches.shadowed(model, "generate_batch", _refuse_continuous_batching),
         models.base_of(model).register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True),
     ):
         yield
 
 
-def require_unsteered(model: Any) -> None:
-    if id(models.base_of(model)) in _steered:
-        raise RuntimeError("the model is already inside a steer() block, and takes one at a time")
+def steered(
+    model: Model, tokenizer: PreTrainedTokenizerBase | None = None, **settings: Any
+) -> Model:
+    """A model whose `generate` is steered for good, with the settings of `steer`.
+
+    It shares the weights, and changes nothing in `model`. Any number of them can generate at once,
+    in threads or in pipelines.
+    """
+    models.base_of(model)  # names the cause, if it is no model
+    twin = twin_of(models.without_compile(model))
+    with steer(twin, tokenizer, **settings):
+        methods = {name: vars(twin)[name] for name in ("generate", "generate_batch")}
+    vars(twin).update(methods)  # what the block put in place stays
+    base = models.base_of(twin)
+    if _refuse_stray_pass not in base._forward_pre_hooks.values():
+        base.register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True)
+    _steered.add(base)
+    return twin
+
+
+def require_unsteered(model: Model) -> None:
+    if models.base_of(model) in _steered:
+        raise RuntimeError(
+            "the model is already inside a steer() block or came from steered(), and takes one set "
+            "of settings; lapa2_ext.steered gives each request a model of its own"
+        )
 
 
 @contextlib.contextmanager
-def _exclusive(model: Any) -> Iterator[None]:
-    key = id(models.base_of(model))
-    with _lock:
+def _exclusive(model: Model) -> Iterator[None]:
+    with patches.lock:
         require_unsteered(model)
-        _steered.add(key)
+        _steered.add(models.base_of(model))
     try:
         yield
     finally:
-        _steered.remove(key)
+        _steered.remove(models.base_of(model))
 
 
 def _steered_generate(
-    model: Any, targets: Targets, schedule: Schedule, layers: tuple[int, ...] | None
+    model: Model, plan: Callable[[dict[str, Any]], call.GenerateCall], stock: Callable[..., Any]
 ) -> Callable[..., Any]:
     """It needs nothing from the block, so a thread that outlives the block stays steered."""
-    stock = model.generate
-
-    def plan(options: dict[str, Any]) -> call.Call:
-        """It adds the echo guard to `options`."""
-        call.require_supported(model, options)
-        prompts, virtual = Prompts.of(model, options), models.virtual_tokens(model)
-        rows = targets.boosts(prompts, virtual)
-        if schedule.echo_guard:
-            texts = [
-                [prompts.ids_at(row, b.positions, virtual) for b in boosts if b.alpha is None]
-                for row, boosts in enumerate(rows)
-            ]
-            options |= echo.guarded(options, targets.tokenizer, texts)
-        real = torch.nn.functional.pad(prompts.real, (virtual, 0), value=True)
-        return call.Call(
-            model,
-            Boosts.of(rows, real.to(model.device), schedule),
-            layers,
-            prompt_slots=real.shape[1],
-            prompt_ids=0 if prompts.ids is None else prompts.ids.shape[1],
-        )
 
     @functools.wraps(stock)
     def generate(*args: Any, **kwargs: Any) -> Any:
@@ -146,11 +167,41 @@ def _steered_generate(
     return generate
 
 
-def _refuse_stray_pass(module: Any, args: object, kwargs: dict[str, Any]) -> None:
-    if STEP not in kwargs and not call.is_running(module):
+def _prompts(model: Model, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """What a `generate()` call starts from: the ids of its last slots, and bool [rows, slots],
+    which is False on padding. A cache or embeddings hold the other slots."""
+    ids = options.get("inputs")
+    ids = options.get("input_ids") if ids is None else ids
+    embeds, mask = options.get("inputs_embeds"), options.get("attention_mask")
+    given = ids if embeds is None else embeds
+    if not isinstance(given, Tensor) or given.dim() < 2:
+        raise ValueError("steering needs input_ids of shape [rows, tokens], or inputs_embeds")
+    if mask is None:
+        mask = torch.ones(given.shape[:2], device=given.device)
+        pad, eos = (
+            models.token_list(models.generation_setting(model, options, name))
+            for name in ("pad_token_id", "eos_token_id")
+        )
+        if ids is not None and pad and pad[0] not in eos:
+            mask = ids != pad[0]  # as generate() infers it
+    if mask.dim() != 2:
+        raise ValueError(
+            f"steering needs a 2D attention_mask to count tokens, not a {mask.dim()}D one"
+        )
+    if len(mask) != len(given) or mask.shape[1] < given.shape[1]:
+        raise ValueError(
+            f"attention_mask has shape {list(mask.shape)}, "
+            f"but the prompts have {list(given.shape[:2])}"
+        )
+    return mask[:, :0].long() if ids is None else ids, mask.bool()
+
+
+def _refuse_stray_pass(module: Model, args: object, kwargs: dict[str, Any]) -> None:
+    if CONTEXT not in kwargs and not call.is_running(module):
         raise RuntimeError(
-            "steer() biases only the model.generate() that is looked up inside its block, "
-            "because that call tells where the prompt ends; run other passes outside the block"
+            "steer() biases only the model.generate() that is looked up inside its block, and "
+            "steered() only its model's, because that call tells where the prompt ends; "
+            "lapa2_ext.score gives biased log-probabilities"
         )
 
 

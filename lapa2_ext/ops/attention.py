@@ -40,7 +40,7 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         q: [rows, heads, queries, size]. The queries are each row's last positions.
         k, v: [rows, kv_heads, keys, size], with any strides but the last.
         spans: int32 [rows, n, 2], half-open ranges of keys.
-        bias: float32 [rows, n], or [rows, queries, n].
+        bias: float32 [rows, n], [rows, queries, n] or [rows, heads, queries, n].
         key_mask: bool [rows, keys], True where a key is visible. Other slots may hold NaN.
         kv_len: int32 [rows], on the device. The slots from there on may hold NaN.
         scale: 1 / sqrt(size) by default.

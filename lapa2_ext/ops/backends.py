@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lapa2_ext.ops import kernels, pytorch, self_check
+from lapa2_ext.ops import kernels, prefill, pytorch, self_check
 from lapa2_ext.ops.inputs import Inputs
 
 KERNEL_DEVICES = ("cuda", "cpu")
@@ -20,7 +20,9 @@ _warned: set[str] = set()
 def choose(backend: str, x: Inputs) -> Callable[[Inputs], tuple[Tensor, Tensor]]:
     device = x.q.device
     if backend == "auto":
-        if device.type not in KERNEL_DEVICES or x.q.shape[2] > MAX_DECODE_QUERIES:
+        if x.q.shape[2] > MAX_DECODE_QUERIES and x.q.numel() and x.k.numel():
+            return prefill.attend_inputs
+        if device.type not in KERNEL_DEVICES:
             return pytorch.attend
         reason = kernels.obstacle(x) or self_check.failure(device, x.q.dtype, x.q.shape[3])
         if reason is None:

@@ -53,7 +53,7 @@ def check(x: Inputs) -> None:
         (
             "bias",
             x.bias,
-            (rows, queries, n) if x.bias.dim() == 3 else (rows, n),
+            {4: (rows, heads, queries, n), 3: (rows, queries, n)}.get(x.bias.dim(), (rows, n)),
             (torch.float32, torch.float64) if own == (torch.float64,) else (torch.float32,),
         ),
         ("key_mask", x.key_mask, (rows, keys), (torch.bool,)),
@@ -73,6 +73,11 @@ def check(x: Inputs) -> None:
         raise ValueError(f"scale must be finite, not {x.scale}")
     if x.softcap is not None and not 0 < x.softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None, not {x.softcap}")
+
+
+def full_bias(bias: Tensor) -> Tensor:
+    """Any form of the bias as [rows, heads or 1, queries or 1, n]."""
+    return bias[(slice(None), *[None] * (4 - bias.dim()))]
 
 
 def scale_for(q: Tensor, scale: float | None) -> float:

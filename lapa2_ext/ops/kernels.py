@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lapa2_ext.ops.inputs import Inputs, scale_for
+from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -73,7 +73,7 @@ def attend(
         x.k,
         x.v,
         _int32(x.spans),
-        _dense_rows(x.bias),
+        full_bias(_dense_rows(x.bias)).expand(*x.q.shape[:3], -1),
         None if x.key_mask is None else _dense_rows(x.key_mask),
         None if x.kv_len is None else _int32(x.kv_len),
         None if x.sinks is None else x.sinks.float().contiguous(),

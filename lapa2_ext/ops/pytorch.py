@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from lapa2_ext.ops.inputs import Inputs, scale_for
+from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
 
 
 def attend(x: Inputs) -> tuple[Tensor, Tensor]:
@@ -42,9 +42,12 @@ def span_members(spans: Tensor, keys: int) -> Tensor:
 
 
 def span_offsets(inside: Tensor, bias: Tensor) -> Tensor:
-    """What the spans add to each logit: [rows, 1, queries or 1, keys]."""
-    per_query = bias if bias.dim() == 3 else bias[:, None]
-    return per_query[..., None].where(inside[:, None], 0).sum(2)[:, None]
+    """What the spans add to each logit: [rows, heads or 1, queries or 1, keys]."""
+    bias = full_bias(bias)
+    offsets = bias.new_zeros(*bias.shape[:3], inside.shape[2])
+    for span in range(inside.shape[1]):  # a product would turn a bias of -inf into NaN
+        offsets = offsets + bias[..., span, None].where(inside[:, None, None, span], 0)
+    return offsets
 
 
 def attention_weights(
@@ -76,13 +79,17 @@ def weigh_values(weights: Tensor, v: Tensor) -> Tensor:
     return _grouped_product(weights, v).to(v.dtype)
 
 
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    kind = device.type
+    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if autocasts else contextlib.nullcontext()
+
+
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b in float32 or wider. Each head of b serves a group of a's, and is not repeated."""
     rows, heads, queries, inner = a.shape
     dtype = torch.promote_types(a.dtype, torch.float32)
     folded = a.reshape(rows, b.shape[1], heads // b.shape[1] * queries, inner)
-    device = a.device.type
-    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if autocasts else contextlib.nullcontext():
+    with without_autocast(a.device):
         product = folded.to(dtype) @ b.to(dtype)
     return product.reshape(rows, heads, queries, b.shape[3])

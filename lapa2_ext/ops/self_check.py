@@ -39,7 +39,7 @@ def _sample(keys: int, dtype: torch.dtype, size: int) -> Inputs:
             k.to(dtype),
             v.to(dtype),
             spans=torch.tensor([[[1, 4], [2, 30]], [[9, 20], [40, keys]]], dtype=torch.int32),
-            bias=torch.tensor([[4.0, 1.0], [3.0, -1.0]], dtype=torch.float32),
+            bias=5 * torch.rand(2, 6, 1, 2, generator=generator, dtype=torch.float32) - 1,
             key_mask=torch.arange(keys) >= torch.tensor([[0], [7]]),
             kv_len=torch.tensor([keys - 9, keys], dtype=torch.int32),
             return_share=True,

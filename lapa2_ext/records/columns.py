@@ -14,8 +14,11 @@ class Columns:
     required: Mapping[str, str]  # from our name to the file's
     optional: Sequence[str] = ()
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of required names
+    stand_in: str | None = None  # an optional column, with which none is required
 
     def missing(self, names: Sequence[str]) -> str | None:
+        if self.stand_in and self._found(self.stand_in, names):
+            return None
         return next((x for x in self.required.values() if not self._found(x, names)), None)
 
     def _found(self, wanted: str, names: Sequence[str]) -> str | None:
@@ -38,7 +41,7 @@ class Columns:
                 raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the {our_name}")
             if alike:
                 ours[wanted if wanted in alike else alike[0]] = our_name
-            elif our_name in self.required:
+            elif our_name in self.required and (not self.stand_in or self.missing(names)):
                 others = ", ".join(map(repr, names[:20])) or "nothing"
                 raise ValueError(
                     f"there is no {wanted!r}, only {others}; --{our_name}-column chooses another"

@@ -37,13 +37,16 @@ def passed_values(fields: Line) -> list[str]:
 
 
 def from_table(cells: Line) -> Line:
-    """A row of our own table, with its texts and lists of prefixes as they were."""
+    """A row of our own table, with its texts, prefixes, messages and spans as they were."""
     line = {
         name: cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
         for name, cell in cells.items()
     }
     for name in ("prefix", "system"):
         if line.get("method") == "palette" and line.get(name, "").startswith('["'):
+            line[name] = json.loads(line[name])
+    for name in ("messages", "spans"):
+        if line.get(name, "").startswith('[{"'):
             line[name] = json.loads(line[name])
     return line
 

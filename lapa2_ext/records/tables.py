@@ -55,7 +55,8 @@ def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]
         names = columns.renamed([x or f"column_{i}" for i, x in enumerate(header.names, start=1)])
     except ValueError as error:
         raise source.error(header.line, str(error)) from None
-    needed = 1 + max(map(names.index, columns.required))
+    present = [name for name in columns.required if name in names] or [str(columns.stand_in)]
+    needed = 1 + max(map(names.index, present))
     # Programs write TSV with no quoting, and spreadsheets with it.
     quoted = header.delimiter != "\t" or _is_well_quoted(source, header)
     for line, cells in _rows(source, header, quoted):

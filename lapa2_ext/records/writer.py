@@ -47,8 +47,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         if self._path is not None:
             self._file.close()
 
-    def first_stored(self) -> Line | None:
-        return next((line for line, _ in self._stored()), None)
+    def stored(self) -> Iterator[Line]:
+        return (line for line, _ in self._stored())
 
     def resume(self, expected: Iterable[Sequence[Line]]) -> int:
         """Keeps the rows that are whole, and counts them. `expected` has each row's lines, which

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lapa2_ext.decoding.job import Result, is_out_of_memory
+from lapa2_ext.decoding.engine import Result, is_out_of_memory
 from lapa2_ext.summarization import decoding, long_inputs
 from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
 from lapa2_ext.summarization.sentences import sentences_of

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lapa2_ext.decoding.job import Result
+from lapa2_ext.decoding.engine import Result
 from lapa2_ext.summarization.job import Job
 from lapa2_ext.summarization.summarizer import Summarizer
 

@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
 from lapa2_ext.control.soft import SoftPrefix
-from lapa2_ext.hf import decoder, models, patches, soft
+from lapa2_ext.hf import models, patches, runner, soft
 from lapa2_ext.training.passages import Example
 
 _WIDTH = 512
@@ -31,7 +31,7 @@ class PrefixLearner(nn.Module):
     ) -> None:
         super().__init__()
         models.require_decoder(model)
-        if obstacle := decoder.obstacle(model):
+        if obstacle := runner.obstacle(model):
             raise ValueError(f"this model cannot take a soft prefix, because {obstacle}")
         model.requires_grad_(False)
         self._model = lambda: model  # not a submodule, which would be saved and synchronised

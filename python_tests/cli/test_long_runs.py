@@ -130,10 +130,10 @@ def test_another_job_does_not_resume(lapa2, tmp_path, interrupted, change, messa
 def test_a_batch_that_does_not_fit_is_halved(lapa2, tmp_path, monkeypatch, fits):
     expected, decode = whole(lapa2, tmp_path), loop.decode
 
-    def cramped(model, batch, method, layers, rules, *others):
-        if len(rules.prompts) > fits:
+    def cramped(model, batch, method, config, *others):
+        if len(config.prompts) > fits:
             torch.empty(2**60, dtype=torch.uint8)
-        return decode(model, batch, method, layers, rules, *others)
+        return decode(model, batch, method, config, *others)
 
     monkeypatch.setattr(loop, "decode", cramped)
     code, out, err = lapa2(*SEEDED)

@@ -5,10 +5,10 @@ import pytest
 import torch
 from support.models import Recorder, number_tokenizer, tiny
 
-from lapa2_ext import HeadFloor, ShareFloor
+from lapa2_ext import HeadFloor, LengthAware, ShareFloor
 from lapa2_ext.cocon.block import Block, fewest_heads
+from lapa2_ext.cocon.engine import ContentEngine, ContentSteering
 from lapa2_ext.cocon.host import Host
-from lapa2_ext.cocon.job import ContentJob, ContentRequest
 from lapa2_ext.cocon.learner import ContentLearner, samples_of
 from lapa2_ext.hf.soft import origin_of
 
@@ -65,9 +65,12 @@ def decode(model, block, rows, schedule=None, samples=1):
     """Each row is a prompt, contents, taus and alpha. Returns each sample's tokens and logits."""
     seen = Recorder()
     options = {"max_new_tokens": 7, "logits_processor": [seen], "num_return_sequences": samples}
-    job = ContentJob(model, number_tokenizer(), options, schedule or HeadFloor(), block)
-    laid = [job.lay_out(ContentRequest(x, (None,), False, 0, None, *rest)) for x, *rest in rows]
-    return [*zip((x.token_ids for x in job.run(laid, 0, seed=0)), seen.scores, strict=True)]
+    engine, groups = ContentEngine(model, number_tokenizer(), options, block), []
+    for prompt, contents, taus, alpha in rows:
+        own = schedule or HeadFloor() if alpha is None else LengthAware(alpha)
+        steering = ContentSteering(contents=contents, taus=taus, content_schedule=own)
+        groups.append(engine.prepare(prompt, steering))
+    return [*zip((x.token_ids for x in engine.run(groups, 0, seed=0)), seen.scores, strict=True)]
 
 
 def test_cached_decoding_is_the_uncached_pass(model, block):

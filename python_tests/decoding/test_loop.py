@@ -8,9 +8,9 @@ from support.models import FAMILIES, Recorder, number_tokenizer, oracle_logits, 
 from transformers import CompileConfig
 
 from lapa2_ext import generate
+from lapa2_ext.attention import attend
 from lapa2_ext.decoding.replay import HostSyncs
-from lapa2_ext.hf import attention
-from lapa2_ext.hf.decoder import Decoder
+from lapa2_ext.hf.runner import ModelRunner
 
 TOKENIZER = number_tokenizer()
 PREFIX, PROMPTS = "5 6 7", ["20", "30 32 33 34 35"]
@@ -34,9 +34,9 @@ def assert_matches_oracle(model, layers=None, **options):
 @pytest.fixture
 def op_calls(monkeypatch):
     """The keys and the keywords of each call of the op."""
-    calls, op = [], attention.biased_attention
+    calls, op = [], attend.biased_attention
     monkeypatch.setattr(
-        attention,
+        attend,
         "biased_attention",
         lambda q, k, v, **options: (calls.append((k, options)), op(q, k, v, **options))[1],
     )
@@ -98,15 +98,15 @@ def test_the_step_compiles_once_as_one_graph(family):
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
 def test_the_step_never_waits_for_the_device(family, monkeypatch):
-    syncs, step = HostSyncs(), Decoder.step
+    syncs, step = HostSyncs(), ModelRunner.step
     steps = []
 
-    def watched(decoder):
+    def watched(runner):
         with syncs:
-            steps.append(step(decoder))
+            steps.append(step(runner))
         return steps[-1]
 
-    monkeypatch.setattr(Decoder, "step", watched)
+    monkeypatch.setattr(ModelRunner, "step", watched)
     run(tiny(family), max_new_tokens=4)
     assert (len(steps), syncs.found) == (3, [])
 
@@ -124,7 +124,7 @@ def test_the_watch_sees_a_wait(wait):
     ids=str,
 )
 def test_the_stock_loop_serves_the_options_that_need_it(options, monkeypatch):
-    monkeypatch.setattr(Decoder, "prefill", lambda *_: pytest.fail("our loop ran"))
+    monkeypatch.setattr(ModelRunner, "prefill", lambda *_: pytest.fail("our loop ran"))
     assert_matches_oracle(tiny("llama"), **options)
 
 

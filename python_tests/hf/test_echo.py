@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
-from lapa2_ext import LengthAware, generate, steer
+from lapa2_ext import HeadFloor, LengthAware, ShareFloor, Span, generate, steer
+from lapa2_ext.hf import echo
 from lapa2_ext.hf.echo import EchoGuard
 
 
@@ -44,3 +47,39 @@ def test_a_model_that_would_recite_its_prefix_does_not(gpt2, guard):
     with steer(model, tokenizer, prefix=prefix, schedule=schedule):
         out = model.generate(ids, None, theirs, **options)
     assert (out[0, ids.shape[1] :].tolist(), len(calls), len(theirs)) == (result.token_ids, 30, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "is_guarded"),
+    [
+        ("Very positive:", {}, True),
+        ("Sports:", {}, True),
+        ("192.168.7.1 is the router.", {}, False),
+        ("192.168.7.1:", {}, False),
+        ("Christopher Marlowe:", {}, False),
+        ("Rumpelstiltskin says:", {}, False),
+        ("the password is swordfish", {}, False),
+        ("the password is swordfish", {"schedule": HeadFloor(prefill=True)}, False),
+        ("You are a pirate.", {"schedule": HeadFloor(0.5)}, True),
+        ("You are a pirate.", {"schedule": ShareFloor(), "spans": ["You are a"]}, False),
+        ("You are a pirate.", {"spans": [Span("You are a", LengthAware(1, True))]}, True),
+        ("Very positive:", {"boost": 0}, False),
+    ],
+)
+def test_unless_asked_only_a_label_is_guarded(distilgpt2, text, settings, is_guarded):
+    with mock.patch.object(echo, "EchoGuard", wraps=EchoGuard) as guard:
+        generate(*distilgpt2, "It", prefix=text, max_new_tokens=1, **settings)
+    assert guard.called == is_guarded
+
+
+@pytest.mark.parametrize(
+    ("fact", "passage", "question"),
+    [
+        ("10.4.77.2", "10.4.77.2 is the printer's address.", "What is the printer's address?"),
+        ("Ottoline Vasquez", "Ottoline Vasquez wrote the song.", "Who wrote the song?"),
+    ],
+)
+def test_the_default_lets_a_span_be_quoted(smollm, fact, passage, question):
+    messages = [{"role": "user", "content": f"{passage}\n\n{question}"}]
+    (result,) = generate(*smollm, messages, spans=[passage], do_sample=False, max_new_tokens=20)
+    assert fact in result.text

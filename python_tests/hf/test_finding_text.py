@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lapa2_ext import steer
-from lapa2_ext.hf.chat import Template
-from lapa2_ext.hf.tokens import DecodedRow
+from lapa2_ext.hf.locator import Locator
+from lapa2_ext.hf.markers import Markers
 
 TOKENIZERS = ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"]
 
@@ -39,12 +39,13 @@ def by_offsets(tokenizer, text, start, stop):
 )
 def test_a_text_is_found_in_its_context(tokenizer, before, wanted, after):
     text = before + wanted + after
-    found = DecodedRow(tokenizer, tokenizer.encode(text)).find(wanted)
+    found = Locator(tokenizer, tokenizer.encode(text), "it").find(wanted, whole_words=True)
     assert found == by_offsets(tokenizer, text, len(before), len(before + wanted))
 
 
 def test_an_absent_text_is_not_found(tokenizer):
-    assert DecodedRow(tokenizer, tokenizer.encode("Very negative: 😀")).find("🙁") is None
+    with pytest.raises(ValueError, match="'🙁' was not found in it"):
+        Locator(tokenizer, tokenizer.encode("Very negative: 😀"), "it").find("🙁")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_an_absent_text_is_not_found(tokenizer):
 )
 def test_white_space_counts_only_as_tokens_of_its_own(gpt2, wanted, text, tokens):
     ids = gpt2[1].encode(text)
-    found = DecodedRow(gpt2[1], ids).find(wanted)
+    found = Locator(gpt2[1], ids, "it").find(wanted)
     assert gpt2[1].decode(ids[found.start : found.stop]) == (tokens or "Review")
 
 
@@ -67,9 +68,9 @@ def test_white_space_counts_only_as_tokens_of_its_own(gpt2, wanted, text, tokens
 def test_characters_map_to_their_tokens(gpt2, text, data):
     start = data.draw(st.integers(0, len(text) - 1))
     stop = data.draw(st.integers(start + 1, len(text)))
-    row = DecodedRow(gpt2[1], gpt2[1].encode(text))
+    row = Locator(gpt2[1], gpt2[1].encode(text), "it")
     assume(row.text == text)
-    assert row.tokens_of(start, stop) == by_offsets(gpt2[1], text, start, stop)
+    assert row.tokens_of(range(start, stop)) == by_offsets(gpt2[1], text, start, stop)
 
 
 def steered_logits(model, inputs, *args, **options):
@@ -140,11 +141,9 @@ def with_template(tokenizer, template):
 @pytest.mark.parametrize("kind", TEMPLATES)
 def test_messages_are_found_without_their_markers(smollm, kind):
     tokenizer = with_template(smollm[1], TEMPLATES[kind])
-    row = DecodedRow(tokenizer, tokenizer.apply_chat_template(CHATS[1])["input_ids"])
-    template = Template.of(tokenizer)
-    system, user = template.system_characters(row), template.last_user_characters(row)
-    assert row.text[system.start : system.stop] == "Be very sad.\nAlways."
-    assert row.text[user.start : user.stop] == "Tell me more"
+    text = tokenizer.apply_chat_template(CHATS[1], tokenize=False)
+    found = [(role, text[at.start : at.stop]) for role, at in Markers(tokenizer).messages(text)]
+    assert found == [(message["role"], message["content"]) for message in CHATS[1]]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from lapa2_ext import (
     steer,
 )
 from lapa2_ext.decoding.replay import HostSyncs
-from lapa2_ext.hf.decoder import Decoder
+from lapa2_ext.hf.runner import ModelRunner
 from lapa2_ext.ops import pytorch
 
 pytestmark = pytest.mark.filterwarnings("ignore:from token")
@@ -177,18 +177,18 @@ LOOPS = pytest.mark.parametrize(
 
 @LOOPS
 def test_a_floor_runs_in_the_kernel_with_no_wait_and_as_one_graph(monkeypatch, schedule, rule):
-    model, syncs, step = tiny("llama"), HostSyncs(), Decoder.step
+    model, syncs, step = tiny("llama"), HostSyncs(), ModelRunner.step
     torch.compiler.reset()
     config = CompileConfig(fullgraph=True, backend=lambda graph, *_, **__: graph.forward)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for row in from_text(model, schedule=schedule, compile_config=config):
             assert_follows(model, rule, *row)
 
-    def watched(decoder):
+    def watched(runner):
         with syncs:
-            return step(decoder)
+            return step(runner)
 
-    monkeypatch.setattr(Decoder, "step", watched)
+    monkeypatch.setattr(ModelRunner, "step", watched)
     for name in ("attend", "attention_weights"):
         monkeypatch.setattr(pytorch, name, lambda *_: pytest.fail("PyTorch ran"))
     from_text(model, schedule=schedule)

@@ -27,6 +27,11 @@ CASES = {
     "scale, softcap and sinks": {"scale": 0.2, "softcap": 3.0, "sinks": True},
     "several queries": {"queries": 5, "kv_len": [70, 3], "mask": lambda row, key: key != 1},
     "a bias for each query": {"queries": 19, "per_query": True, "keys": 19},
+    "a bias for each head": {"heads": 6, "queries": 7, "per_head": True},
+    "eight spans": {
+        "spans": ((0, 3), (2, 40), (15, 17), (16, 32), (31, 33), (50, 66), (60, 61), (1, 69)),
+        "per_head": True,
+    },
     **{f"size {size}": {"size": size} for size in (1, 7, 40, 72, 80, 96, 112, 128, 256)},
     **{f"group {n}": {"heads": n, "kv_heads": 1} for n in (1, 3, 4, 5, 6, 7, 8, 16, 17, 71)},
 }

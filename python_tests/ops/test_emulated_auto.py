@@ -82,7 +82,7 @@ def test_a_wrong_kernel_warns_and_falls_back(launches, monkeypatch, damage):
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"size": 264}, "head size 264"), ({"spans": [(0, 2)] * 5}, "5 spans")],
+    [({"size": 264}, "head size 264"), ({"spans": [(0, 2)] * 9}, "9 spans")],
 )
 def test_a_shape_beyond_the_kernel_warns_and_falls_back(launches, options, reason):
     x = make_inputs(**options)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lapa2_ext import evaluate
+from lapa2_ext.cli import schedule_flags
 
 V1 = Path(__file__).parents[1] / "data" / "v1"
 
@@ -56,3 +57,21 @@ def test_explicit_settings_keep_their_numbers(name):
     torch.testing.assert_close(
         scores_of(model, tokenizer, SETTINGS[name]), expected, atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("name", ["default.jsonl", "default.csv"])
+def test_results_resume_under_their_schedule_whatever_the_default(
+    lapa2, tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr(schedule_flags, "_DEFAULT", "LengthAware")
+    whole = (V1 / name).read_bytes()
+    (tmp_path / name).write_bytes(whole[: int(0.7 * len(whole))])
+    assert lapa2(*RESULTS[name], "--device", "cpu", "--output", name, "--resume")[0] == 0
+    assert (tmp_path / name).read_bytes() == whole
+
+
+def test_an_unknown_schedule_is_not_resumed(lapa2, tmp_path):
+    text = (V1 / "default.jsonl").read_text().replace("HeadFloor", "Future")[:-9]
+    (tmp_path / "o").write_text(text)
+    code, _, err = lapa2(*RESULTS["default.jsonl"], "--output", "o", "--resume")
+    assert (code, (tmp_path / "o").read_text()) == (1, text) and "does not know the schedule" in err

@@ -17,6 +17,7 @@ def make_inputs(
     spans=((1, 4), (2, 30)),
     dtype=torch.float32,
     per_query=False,
+    per_head=False,
     mask=None,
     kv_len=None,
     sinks=False,
@@ -26,12 +27,13 @@ def make_inputs(
     """Keyword arguments for `biased_attention`, with NaN and Inf in every dead slot."""
     torch.manual_seed(seed)
     spans = torch.tensor(spans, dtype=torch.int32).view(1, len(spans), 2)
+    axes = [heads, queries] if per_head else [queries] * per_query
     x = {
         "q": (2.5 * torch.randn(rows, heads, queries, size)).to(dtype),  # a peaked softmax
         "k": torch.randn(rows, kv_heads, keys, size).to(dtype),
         "v": torch.randn(rows, kv_heads, keys, size).to(dtype),
         "spans": spans + torch.arange(rows, dtype=torch.int32).view(rows, 1, 1),
-        "bias": 6 * torch.rand(rows, *[queries] * per_query, spans.shape[1]) - 1,
+        "bias": 6 * torch.rand(rows, *axes, spans.shape[1]) - 1,
         **scalars,
     }
     live = torch.ones(rows, keys, dtype=torch.bool)
@@ -74,9 +76,9 @@ def oracle(x):
             members = [
                 [i for i, j in enumerate(seen) if a <= j < b] for a, b in x["spans"][row].tolist()
             ]
-            biases = x["bias"][row, query] if x["bias"].dim() == 3 else x["bias"][row]
-            for inside, bias in zip(members, biases.tolist(), strict=True):
-                logits[:, inside] += bias
+            biases = x["bias"][row, ..., query, :] if x["bias"].dim() > 2 else x["bias"][row]
+            for s, inside in enumerate(members):
+                logits[:, inside] += biases[..., s, None]
             total = logits.logsumexp(-1)
             if "sinks" in x:
                 total = torch.logaddexp(total, x["sinks"].double())

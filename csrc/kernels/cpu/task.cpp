@@ -32,6 +32,7 @@ class Task {
       Vector& vector = vectors_[i];
       const int index = work.first_vector + i;
       vector.query = index % p.queries;
+      vector.bias = p.span_biases(work.row, work.kv_head, index);
       const T* q = p.q.at<T>(work.row, work.kv_head * p.group() + index / p.queries, vector.query);
       for (int column = 0; column < size_; column += kWidth) {
         const int left = size_ - column;
@@ -71,6 +72,7 @@ class Task {
     Floats sum = {};
     float max = -INFINITY;
     float span_sum[kMaxSpans] = {};
+    const float* bias;  // for each span
     int query;
   };
 
@@ -179,7 +181,7 @@ class Task {
     for (int i = 0; i < count_; ++i) x[i] *= p_.scale;
     for (int i = 0; p_.softcap != 0 && i < count_; ++i)
       x[i] = p_.softcap * tanhf(x[i] / p_.softcap);
-    for_keys_in_spans([&](int s, int i) { x[i] += p_.span_bias(work_.row, vector.query, s); });
+    for_keys_in_spans([&](int s, int i) { x[i] += vector.bias[s]; });
     const int last_key = length_ - p_.queries + vector.query;
     for (int i = kChunk - 1; i >= 0 && (i >= count_ || live_[i] > last_key); --i) x[i] = -INFINITY;
 

@@ -5,9 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StopStringCriteria
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 
 from lapa2_ext.hf import models
+from lapa2_ext.hf.models import Model
 
 _ARGUMENTS = (
     "compile_config",
@@ -19,6 +26,7 @@ _ARGUMENTS = (
     "streamer",
     "tokenizer",
 )
+OPTIONS = {*_ARGUMENTS, *vars(GenerationConfig())}
 _OTHER_SEARCHES = (
     "assistant_early_exit",
     "constraints",
@@ -32,10 +40,9 @@ _OTHER_SEARCHES = (
 _OTHER_CACHES = ("cache_implementation", "prefill_chunk_size")
 
 
-def obstacle(model: Any, options: dict[str, Any]) -> str | None:
+def obstacle(model: Model, options: dict[str, Any]) -> str | None:
     """The option that only the stock loop can honour, or None."""
-    known = {*_ARGUMENTS, *vars(GenerationConfig())}
-    names = [name for name, value in options.items() if name not in known and value is not None]
+    names = [name for name, value in options.items() if name not in OPTIONS and value is not None]
     names += [name for name in _OTHER_SEARCHES if models.generation_setting(model, options, name)]
     names += [name for name in _OTHER_CACHES if options.get(name)]
     if (models.generation_setting(model, options, "num_beams") or 1) > 1:
@@ -46,18 +53,23 @@ def obstacle(model: Any, options: dict[str, Any]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Rules:
+class ResolvedConfig:
     prompts: Tensor  # [rows, width]: each prompt once for each of its samples
-    process: Any  # (ids so far, scores) -> scores
-    stops: Any  # (ids so far, None) -> bool [rows]
+    logits_processor: LogitsProcessorList
+    stopping_criteria: StoppingCriteriaList
     new_tokens: int  # at most
-    samples: bool
+    do_sample: bool
     pad: Tensor | None
 
     @classmethod
     def of(
-        cls, model: Any, tokenizer: Any, ids: Tensor, real: Tensor, options: dict[str, Any]
-    ) -> "Rules":
+        cls,
+        model: Model,
+        tokenizer: PreTrainedTokenizerBase,
+        ids: Tensor,
+        real: Tensor,
+        options: dict[str, Any],
+    ) -> "ResolvedConfig":
         """`generate()` checks the options and builds all this, then hands it to a custom loop."""
         stop_strings = models.generation_setting(model, options, "stop_strings")
         tokenizer = options.get("tokenizer", tokenizer)  # a custom loop's criteria never get it
@@ -65,11 +77,11 @@ class Rules:
         def take(
             _: Any,
             prompts: Tensor,
-            logits_processor: Any,
-            stopping_criteria: Any,
-            generation_config: Any,
+            logits_processor: LogitsProcessorList,
+            stopping_criteria: StoppingCriteriaList,
+            generation_config: GenerationConfig,
             **model_kwargs: Any,
-        ) -> Rules:
+        ) -> ResolvedConfig:
             if stop_strings:
                 stopping_criteria.append(StopStringCriteria(tokenizer, stop_strings))
             return cls(
@@ -77,15 +89,15 @@ class Rules:
                 logits_processor,
                 stopping_criteria,
                 new_tokens=generation_config.max_length - prompts.shape[1],
-                samples=bool(generation_config.do_sample),
+                do_sample=bool(generation_config.do_sample),
                 pad=generation_config._pad_token_tensor,
             )
 
         ours = dict.fromkeys(("stop_strings", "streamer", "cache_implementation", "compile_config"))
-        rules: Rules = model.generate(
+        resolved: ResolvedConfig = model.generate(
             input_ids=ids,
             attention_mask=real.to(torch.long),
             custom_generate=take,
             **options | ours,
         )
-        return rules
+        return resolved

@@ -3,19 +3,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lapa2_ext.decoding.layout import Batch, Layout, Request
+from lapa2_ext.attention.metadata import Layers
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.decoding.batch import Batch
+from lapa2_ext.hf.requests import RequestBuilder
 
 
 def lay_out(tokenizer, prompt, prefix=None, system=None, anchor=True, virtual=0):
-    request = Request(
-        prompt, (prefix or system,), bool(system), alpha=0.5, anchor_alpha=0.5 if anchor else None
-    )
-    return Layout(tokenizer, virtual).row(request).branches[0]
+    steering = Steering((prefix or system,), bool(system), anchor_alpha=0.5 if anchor else None)
+    return RequestBuilder(tokenizer, virtual).from_prompt(prompt, steering, "it")[0]
 
 
 def described(tokenizer, prompt, prefix=None, system=None):
     row = lay_out(tokenizer, prompt, prefix, system, anchor=bool(prompt))
-    spans = [tokenizer.decode([row.ids[i] for i in boost.positions]) for boost in row.boosts]
+    spans = [tokenizer.decode([row.ids[i] for i in boost.positions]) for boost in row.spans]
     return tokenizer.decode(row.ids), *spans
 
 
@@ -46,7 +47,7 @@ def test_a_chat_boosts_the_messages_and_not_the_markers(smollm, system, prompt):
         f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
     )
     assert spans == [system, prompt]
-    first, second = lay_out(tokenizer, prompt, system=system).boosts
+    first, second = lay_out(tokenizer, prompt, system=system).spans
     assert (first.positions.start, second.positions.start) == (3, first.positions.stop + 5)
 
 
@@ -55,7 +56,7 @@ def test_an_adapters_tokens_come_first(gpt2):
         lay_out(gpt2[1], "The movie", prefix, anchor=False, virtual=5)
         for prefix in (None, "Very positive:")
     )
-    assert [row.boosts[0].positions for row in (plain, prefixed)] == [range(5), range(6, 9)]
+    assert [row.spans[0].positions for row in (plain, prefixed)] == [range(5), range(6, 9)]
 
 
 WORDS = st.sampled_from(["end", "End", "end.", "é", "😀", "漢字", "007", ":", "a\nb", "'s"])
@@ -69,9 +70,9 @@ PHRASES = st.lists(WORDS, min_size=1, max_size=5).map(" ".join)
 def test_in_any_padded_batch_the_spans_hold_the_prefix_and_the_prompt(gpt2, pairs, virtual):
     tokenizer = gpt2[1]
     rows = [lay_out(tokenizer, prompt, prefix, virtual=virtual) for prefix, prompt in pairs]
-    batch = Batch.of(rows, torch.device("cpu"), virtual)
-    for ids, spans, (prefix, prompt) in zip(batch.ids, batch.boosts.spans, pairs, strict=True):
+    batch = Batch.of(rows, torch.device("cpu"), Layers(1), virtual)
+    for ids, spans, (prefix, prompt) in zip(batch.ids, batch.table.slots, pairs, strict=True):
         texts = [tokenizer.decode(ids[start:stop]) for start, stop in spans - virtual]
         assert texts == [prefix, f" {prompt}"]
-    assert torch.equal(batch.boosts.size, batch.boosts.spans.diff()[..., 0].float())
-    assert batch.boosts.prompt_length.tolist() == [virtual + len(row.ids) for row in rows]
+    assert torch.equal(batch.table.size, batch.table.slots.diff()[..., 0].float())
+    assert batch.table.lengths[:, -1].tolist() == [virtual + len(row.ids) for row in rows]

@@ -1,8 +1,7 @@
-"""A model that decodes one token at a time, under a bias, over a preallocated cache."""
+"""The model runner: a prefill, then decode steps over a preallocated KV cache, under a bias."""
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +13,15 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
-from lapa2_ext.control.boosts import Boosts
+from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.hf import models
-from lapa2_ext.hf.attention import STEP, Step
+from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
 
 
-def obstacle(model: Any) -> str | None:
-    """Why a Decoder cannot drive this model, or None if it can."""
+def obstacle(model: Model) -> str | None:
+    """Why a ModelRunner cannot drive this model, or None if it can."""
     base, config = models.base_of(model), models.text_config(model)
     name, adapter = type(base).__name__, getattr(model, "active_peft_config", None)
     if not (models.uses_attention_interface(base) and base.is_backend_compatible()):
@@ -40,7 +40,7 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-def length_obstacle(model: Any, slots: int) -> str | None:
+def length_obstacle(model: Model, slots: int) -> str | None:
     """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache."""
     config = models.text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
@@ -50,7 +50,7 @@ def length_obstacle(model: Any, slots: int) -> str | None:
     return None
 
 
-class Decoder:
+class ModelRunner:
     """Use it inside `patches.our_attention`, and with no gradient.
 
     All that changes between steps lives in tensors that keep their addresses, so `step` compiles
@@ -59,18 +59,15 @@ class Decoder:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         real: Tensor,
-        boosts: Boosts,
-        layers: tuple[int, ...] | None,
+        table: SpanTable,
         copies: int,
         new_tokens: int,
     ) -> None:
         """`real` is bool [prompts, width], False on padding. Each prompt becomes `copies` rows."""
-        self._model, self._layers = models.base_of(model), layers
-        self._layer_count = models.text_config(model).num_hidden_layers
-        self._real, self._copies = real, copies
-        self._boosts = boosts.repeat(copies)
+        self._model, self._real, self._copies = models.base_of(model), real, copies
+        self._prompt_table, self._table = table, table.repeat(copies)
         # The last new token is never fed back. The causal mask hides the slots still to come.
         mask = torch.nn.functional.pad(real, (0, new_tokens - 1), value=True)
         self._mask = mask.repeat_interleave(copies, dim=0)
@@ -80,12 +77,14 @@ class Decoder:
         self.live = real.new_ones(len(self._mask))  # the other rows read no key
 
     def prefill(self, ids: Tensor, soft: Sequence[Placed]) -> Tensor:
-        """Read each prompt once, unbiased. Returns the first logits of all its rows."""
+        """Read each prompt once. Returns the first logits of all its rows."""
         real, cache = self._real, planting_cache(soft)
         end = real.new_full((len(real),), real.shape[1], dtype=torch.int32)
-        step = Step(self._boosts.spans, None, end, self._layers, False, wants_weights=False)
-        logits = self._forward(ids, real, (real.cumsum(dim=1) - 1).clamp(min=0), cache, step)
-        step.require_used(type(self._model).__name__)
+        context = ForwardContext(
+            self._prompt_table.metadata(end, real.shape[1], decoding=False, in_prompt=True)
+        )
+        logits = self._forward(ids, real, (real.cumsum(dim=1) - 1).clamp(min=0), cache, context)
+        context.require_used(type(self._model).__name__)
         while cache.layers:  # one at a time, so that no more than a layer is held twice
             prompt, layer = cache.layers.pop(0), StaticLayer(self._mask.shape[1])
             if prompt.is_initialized:
@@ -95,29 +94,19 @@ class Decoder:
 
     def step(self) -> Tensor:
         """Feed `tokens`, and return the next logits, [rows, vocabulary]."""
-        generated, boosts = self._generated.add_(1), self._boosts
-        step = Step(
-            spans=boosts.spans,
-            bias=boosts.bias(generated),
-            end=((self._real.shape[1] + generated) * self.live).int(),
-            layers=self._layers,
-            decoding=True,
-            wants_weights=False,
-            feedback=boosts.feedback(generated),
-            layer_count=self._layer_count,
-        )
-        positions = boosts.prompt_length + generated - 1
-        return self._forward(
-            self.tokens[:, None], self._mask, positions[:, None], self._cache, step
-        )
+        generated = self._generated.add_(1)
+        kv_len = ((self._real.shape[1] + generated) * self.live).int()
+        context = ForwardContext(self._table.metadata(kv_len))
+        positions = self._table.lengths[:, -1:] + generated - 1
+        return self._forward(self.tokens[:, None], self._mask, positions, self._cache, context)
 
     def _copied(self, tensor: Tensor) -> Tensor:
         return tensor if self._copies == 1 else tensor.repeat_interleave(self._copies, dim=0)
 
     def _forward(
-        self, ids: Tensor, mask: Tensor, positions: Tensor, cache: Cache, step: Step
+        self, ids: Tensor, mask: Tensor, positions: Tensor, cache: Cache, context: ForwardContext
     ) -> Tensor:
-        options = {models.CACHE: cache, STEP: step, "use_cache": True, "return_dict": True}
+        options = {models.CACHE: cache, CONTEXT: context, "use_cache": True, "return_dict": True}
         if ids.shape[1] > 1 and self._model._supports_logits_to_keep():
             options["logits_to_keep"] = 1
         out = self._model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)

@@ -1,0 +1,1 @@
+"""From a batch's spans to one layer's attention. It imports nothing from transformers."""

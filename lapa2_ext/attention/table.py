@@ -1,0 +1,124 @@
+"""The spans of a batch, and the attention metadata that they give for each forward pass.
+
+A *position* counts real tokens only, while a *slot* is a column of the padded batch, and so an
+index into the KV cache.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lapa2_ext.attention.metadata import AttentionMetadata, ClosedLoop, Layers, with_tensors
+from lapa2_ext.control.schedules import BUILT_IN, FLOORS, Schedule
+from lapa2_ext.control.spans import TokenSpan
+
+
+@dataclass(frozen=True)
+class SpanTable:
+    """In each row the spans with a closed loop come first, and empty spans fill it up."""
+
+    slots: Tensor  # int32 [rows, n, 2]
+    size: Tensor  # float32 [rows, n], in tokens
+    boost: Tensor  # float32 [rows, n]
+    after: Tensor  # float32 [rows, n]: the length up to which a query is unbiased
+    schedule: Tensor  # int32 [rows, n]: an index into `schedules`, or -1
+    looped: Tensor  # bool [rows, the most closed loops in a row]
+    lengths: Tensor  # int64 [rows, slots]: the real tokens up to and including each slot
+    schedules: tuple[Schedule, ...]
+    layers: Layers
+    # Whether, in each row, the spans with a closed loop are disjoint and their biases of one sign.
+    separable: bool
+
+    @classmethod
+    def of(
+        cls,
+        rows: Sequence[Sequence[TokenSpan]],
+        real: Tensor,
+        layers: Layers,
+        prompt_lengths: Sequence[int] | None = None,
+    ) -> "SpanTable":
+        """`real` is bool [rows, slots]: False on padding, wherever that lies. All later slots are
+        real. Each row's prompt is all of its real tokens, unless `prompt_lengths` says less."""
+        rows = [sorted(row, key=lambda span: not span.schedule._has_feedback) for row in rows]
+        loops = [[span for span in row if span.schedule._has_feedback] for row in rows]
+        n, cells = max(map(len, rows)), []
+        schedules: dict[object, tuple[int, Schedule]] = {}
+        for number, (row, flags) in enumerate(zip(rows, real.tolist(), strict=True)):
+            slots = [slot for slot, is_real in enumerate(flags) if is_real]
+            prompt = len(slots) if prompt_lengths is None else prompt_lengths[number]
+            for positions, schedule, boost in row:
+                key = schedule if type(schedule) in BUILT_IN else id(schedule)
+                index = schedules.setdefault(key, (len(schedules), schedule))[0]
+                edges = slots[positions[0]], slots[positions[-1]] + 1
+                after = positions.stop if schedule.prefill else prompt
+                cells.append((*edges, len(positions), boost, after, index, schedule._has_feedback))
+            cells += [(0, 0, 1, 0, 0, -1, False)] * (n - len(row))
+        table = torch.tensor(cells, dtype=torch.float32, device=real.device).view(len(rows), n, 7)
+        return cls(
+            slots=table[..., :2].int(),
+            size=table[..., 2],
+            boost=table[..., 3],
+            after=table[..., 4],
+            schedule=table[..., 5].int(),
+            looped=table[:, : max(map(len, loops)), 6].bool(),
+            lengths=real.cumsum(dim=1),
+            schedules=tuple(schedule for _, schedule in schedules.values()),
+            layers=layers,
+            separable=all(map(_are_separable, loops)),
+        )
+
+    def repeat(self, copies: int) -> "SpanTable":
+        """Each row several times over, as for beams or samples."""
+        return with_tensors(self, lambda x: x.repeat_interleave(copies, dim=0))
+
+    def metadata(
+        self, kv_len: Tensor, queries: int = 1, decoding: bool = True, in_prompt: bool = False
+    ) -> "AttentionMetadata":
+        """For a pass whose queries are the last of each row's `kv_len` slots, int32 [rows].
+
+        `decoding` says that each query sees what the last one sees, cut causally. `in_prompt` says
+        that no query lies past its prompt, which spares the schedules that skip the prefill.
+        """
+        slot = kv_len[:, None] + torch.arange(-queries, 0, device=kv_len.device)
+        last = self.lengths.shape[1] - 1
+        length = self.lengths.gather(1, slot.clamp(0, last)) + (slot - last).clamp(min=0)
+        length, size = length.float()[..., None], self.size[:, None]  # never half precision
+        boost = self.boost[:, None] * (length > self.after[:, None])  # [rows, queries, n]
+
+        def as_rows(x: Tensor) -> Tensor:
+            return x.expand_as(boost)[..., : self.looped.shape[1]].mT.reshape(-1, 1, queries)
+
+        bias, has_bias, loops = torch.zeros_like(boost), False, []
+        for index, schedule in enumerate(self.schedules):
+            if in_prompt and not schedule.prefill:
+                continue
+            own = boost * (self.schedule[:, None] == index)
+            if schedule._has_bias:
+                bias = (schedule.bias(length, size).float() * own).where(own != 0, bias)
+                has_bias = True
+            if schedule._has_feedback:
+                loops.append(ClosedLoop(schedule, *map(as_rows, (length, size, own, own != 0))))
+        return AttentionMetadata(
+            spans=self.slots,
+            kv_len=kv_len,
+            bias=bias[:, None],
+            looped=self.looped,
+            loops=tuple(loops),
+            layers=self.layers,
+            separable=self.separable,
+            has_bias=has_bias,
+            decoding=decoding,
+        )
+
+
+def _are_separable(spans: Sequence[TokenSpan]) -> bool:
+    """A floor's bias is never negative, so it has the sign of its boost."""
+    return all(
+        a.positions.stop <= b.positions.start
+        and a.boost * b.boost > 0
+        and {type(a.schedule), type(b.schedule)} <= {*FLOORS}
+        for a, b in itertools.pairwise(sorted(spans, key=lambda span: span.positions.start))
+    )

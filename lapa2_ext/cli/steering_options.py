@@ -1,0 +1,46 @@
+"""The options that `generate`, `compare` and `chat` share."""
+
+import math
+from typing import Annotated, Any
+
+from typer import Option
+
+SpanOption = Annotated[
+    list[str] | None,
+    Option(help="A text in the prompt to boost, instead of the system message. Repeatable."),
+]
+BoostOption = Annotated[
+    float, Option(help="Multiplies the bias. 0 is off, and a negative one suppresses.")
+]
+PrefillOption = Annotated[
+    bool, Option("--prefill", help="Bias the prompt's own pass too, and so the first new token.")
+]
+FloorOption = Annotated[
+    float | None, Option(help="Instead of the default rule, hold about this share in every layer.")
+]
+AlphaOption = Annotated[float | None, Option(help="Use the paper's rule instead. 0 is off.")]
+BiasOption = Annotated[float | None, Option(help="Use a constant bias instead.")]
+
+GreedyOption = Annotated[bool, Option("--greedy", help="Always take the likeliest token.")]
+TemperatureOption = Annotated[float | None, Option(help="Above 0.")]
+TopKOption = Annotated[
+    int | None, Option(min=0, help="0 is off.  [default: the model's if it samples, else 200]")
+]
+TopPOption = Annotated[float | None, Option(help="Above 0, at most 1.")]
+MaxNewTokensOption = Annotated[int, Option(min=1, help="Stop after this many.")]
+
+PLAIN_TEXT = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+
+
+def sampling_options(greedy: bool, samples: int, **given: float | None) -> dict[str, Any]:
+    options = {name: value for name, value in given.items() if value is not None}
+    if greedy and (options or samples > 1):
+        flag = next(iter(options), "samples").replace("_", "-")
+        raise ValueError(f"--{flag} needs sampling, so it cannot go with --greedy")
+    if not 0 < options.get("temperature", 1) < math.inf:
+        raise ValueError(
+            "--temperature must be above 0 and finite; for no randomness, use --greedy"
+        )
+    if not 0 < options.get("top_p", 1) <= 1:
+        raise ValueError("--top-p must be above 0 and at most 1")
+    return {**options, "do_sample": not greedy, "num_return_sequences": samples}

@@ -1,0 +1,74 @@
+"""Spans: the parts of a prompt that are boosted, each with its schedule."""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from lapa2_ext.control import values
+from lapa2_ext.control.schedules import Schedule, require_schedule
+
+
+@dataclass(frozen=True)
+class Span:
+    """A part of the prompt to boost.
+
+    Args:
+        text: the span is the tokens that overlap its first match. In a chat, only the messages' own
+            words are searched.
+        schedule: the rule for its bias; by default the call's.
+        boost: multiplies the bias. 0 is off, and a negative one suppresses.
+        message: search only the message of this number, from 0; a negative one counts from the
+            last. With no text, the span is that whole message.
+        positions: (start, stop) in the place of a text: half-open token positions, with padding and
+            virtual tokens not counted.
+    """
+
+    text: str | None = None
+    schedule: Schedule | None = None
+    _: KW_ONLY
+    boost: float = 1.0
+    message: int | None = None
+    positions: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        values.text("a span's text", self.text)
+        values.number("boost", self.boost)
+        if self.schedule is not None:
+            require_schedule(self.schedule)
+        if isinstance(self.message, bool) or not isinstance(self.message, Integral | None):
+            raise ValueError(f"message must be a message's number, not {self.message!r}")
+        if (self.positions is None) == (self.text is None and self.message is None):
+            raise ValueError("a span needs a text or a message, or else positions")
+        if self.positions is not None:
+            object.__setattr__(self, "positions", values.positions("positions", self.positions))
+
+
+class TokenSpan(NamedTuple):
+    """A span that has been found. Its positions count every token that the model attends to."""
+
+    positions: range
+    schedule: Schedule
+    boost: float = 1.0
+
+
+# For every row, or a list for each row. None there leaves the row its prefix or system message.
+Spans = Span | str | Sequence[Span | str] | Sequence[Sequence[Span | str] | None] | None
+
+MAX_SPANS = 64  # in a row. Each costs every biased layer some work
+
+
+def row_of_spans(value: object) -> tuple[Span, ...] | None:
+    """One row's spans. A text stands for its Span."""
+    if value is None:
+        return None
+    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | Span) for item in items):
+        raise ValueError(
+            f"spans must be a list of Span or of texts, or such a list for each row, "
+            f"not {reprlib.repr(value)}"
+        )
+    if len(items) > MAX_SPANS:
+        raise ValueError(f"a row has {len(items)} spans; the limit is {MAX_SPANS}")
+    return tuple(Span(item) if isinstance(item, str) else item for item in items)

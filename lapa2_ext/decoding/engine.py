@@ -1,0 +1,215 @@
+"""The engine: a model with its method and options, which runs requests a batch at a time."""
+
+import gc
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from lapa2_ext.control import methods
+from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.soft import SoftPrefix
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.decoding import loop, stock
+from lapa2_ext.decoding.batch import Batch, left_padded
+from lapa2_ext.decoding.options import split, with_defaults
+from lapa2_ext.decoding.sampling import Sampler
+from lapa2_ext.hf import call, echo, generation_config, models, runner, soft
+from lapa2_ext.hf.generation_config import ResolvedConfig
+from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.requests import Request, RequestBuilder
+from lapa2_ext.hf.steer import require_unsteered
+
+_DEFAULT_BATCH_TEXTS = 16
+
+
+@dataclass(frozen=True)
+class Result:
+    """One sample. `text` and `token_ids` are the continuation alone, without the end token."""
+
+    prompt: str | Messages
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class RequestGroup:
+    """A prompt's requests: one for each branch of the method."""
+
+    prompt: str | Messages
+    steering: Steering
+    requests: list[Request]
+
+    @property
+    def boosted(self) -> bool:
+        return any(request.spans for request in self.requests)
+
+
+class Engine:
+    """Prepare every prompt first: then bad input costs no generation.
+
+    A prompt may have text prefixes of its own, as many as the method has.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: PreTrainedTokenizerBase,
+        options: dict[str, Any],
+        method: methods.Method | None = None,
+        layers: Iterable[int] | None = None,
+        reference_layout: bool = False,
+    ) -> None:
+        self.model, self._tokenizer = models.without_compile(model), tokenizer
+        models.require_decoder(self.model)
+        require_unsteered(self.model)
+        self.method = method = method or methods.Prompt()
+        self.layers = models.chosen_layers(self.model, layers)
+        self._virtual = models.virtual_tokens(self.model)
+        self.given_options, template_options = split(tokenizer, options)
+        joint = method._reference_joint if reference_layout else None
+        self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options)
+        self.options = with_defaults(self.model, self.given_options)
+        self.samples: int = self.setting("num_return_sequences") or 1
+        self._most_texts = math.inf  # in one batch; it falls when memory runs out
+        self._is_steerable = False  # known to be
+        self._obstacle = runner.obstacle(self.model) or generation_config.obstacle(
+            self.model, self.options
+        )
+
+        trained = [prefix for prefix in method.branches() if isinstance(prefix, SoftPrefix)]
+        self._needs_our_loop = bool(trained) or methods.combines(method)
+        self._uses_our_loop(slots=0)
+        if trained:
+            soft.require_fit(self.model, trained)
+
+    def setting(self, name: str) -> Any:
+        return models.generation_setting(self.model, self.options, name)
+
+    def prepare(
+        self,
+        prompt: str | Messages,
+        steering: Steering,
+        name: str = "the prompt",
+        new: int | None = None,
+    ) -> RequestGroup:
+        """`name` is the prompt's in errors. `new` replaces the options' count of new tokens."""
+        group = RequestGroup(prompt, steering, self.builder.from_prompt(prompt, steering, name))
+        length = self._virtual + max(len(request.ids) for request in group.requests)
+        if new is None:
+            new = self._new_tokens(len(group.requests[0].without_filler()))
+        if (window := models.context_length(self.model)) is not None and length + new > window:
+            raise ValueError(
+                f"{length} prompt tokens and {new} new ones exceed the model's window of {window}"
+            )
+        self._uses_our_loop(length + new)
+        if group.boosted:
+            self._require_steerable()
+        return group
+
+    def batch_rows(self, wanted: int | None) -> int:
+        if wanted is not None and wanted < 1:
+            raise ValueError(f"batch_size must be at least 1, not {wanted}")
+        return wanted or max(_DEFAULT_BATCH_TEXTS // self.samples, 1)
+
+    def run(self, groups: Sequence[RequestGroup], first: int, seed: int) -> list[Result]:
+        """The samples of one batch, row by row. `first` is its first row's number in the job."""
+        if len(groups) > 1 and len(groups) * self.samples > self._most_texts:
+            half = len(groups) // 2
+            return self.run(groups[:half], first, seed) + self.run(
+                groups[half:], first + half, seed
+            )
+        size = int(min(self.samples, self._most_texts))
+        new: list[list[int]] = []
+        try:
+            for start in range(0, self.samples, size):
+                samples = range(self.samples)[start : start + size]
+                numbers = range(first, first + len(groups))
+                new += self._continue(
+                    groups, [*itertools.product([seed % 2**64], numbers, samples)]
+                )
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or not self._halve(len(groups), size):
+                raise
+        else:
+            return [self._result(groups[i // self.samples], ids) for i, ids in enumerate(new)]
+        gc.collect()  # only here, past the handler, is the failed attempt's memory free
+        return self.run(groups, first, seed)
+
+    def _halve(self, rows: int, samples: int) -> bool:
+        """Whether a smaller batch can be tried. The stock loop keeps a row's samples together."""
+        least = 1 if self._obstacle is None else self.samples
+        if rows * samples <= least or self.options.get("streamer") is not None:
+            return False
+        self._most_texts = max(rows * samples // 2, least)
+        warnings.warn(
+            f"out of memory; going on with {self._most_texts} texts at a time", stacklevel=1
+        )
+        return True
+
+    def _require_steerable(self) -> None:
+        if not self._is_steerable:
+            models.require_steerable(self.model)
+            call.require_supported(self.model, self.options)
+            self._is_steerable = True
+
+    def _uses_our_loop(self, slots: int) -> bool:
+        """Raises if it cannot, and the stock loop cannot run the method."""
+        obstacle = self._obstacle or runner.length_obstacle(self.model, slots)
+        if obstacle and self._needs_our_loop:
+            raise ValueError(f"{type(self.method).__name__} cannot run, because {obstacle}")
+        return obstacle is None
+
+    def _continue(
+        self, groups: Sequence[RequestGroup], streams: list[tuple[int, ...]]
+    ) -> list[list[int]]:
+        """The new tokens of each sample."""
+        model, options, streamer = self.model, self.options, self.options.get("streamer")
+        if len(streams) < self.samples:
+            options = options | {"num_return_sequences": len(streams)}
+        by_branch = zip(*(group.requests for group in groups), strict=True)
+        batch = Batch.of([*itertools.chain(*by_branch)], model.device, self.layers, self._virtual)
+        # Logits processors, stopping criteria and streamers see the first branch.
+        ids, real = left_padded([x.requests[0].without_filler() for x in groups], model.device)
+        texts = [[text for x in group.requests for text in x.guarded] for group in groups]
+        options = options | echo.guarded(options, self._tokenizer, texts)
+        try:
+            if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(ids.shape[1])):
+                return stock.decode(model, self._tokenizer, batch, streams[0], options)
+            config = ResolvedConfig.of(model, self._tokenizer, ids, real, options)
+            new = loop.decode(model, batch, self.method, config, Sampler(streams), options)
+        except Exception:
+            if streamer is not None:
+                streamer.end()  # or its reader in another thread would wait for ever
+            raise
+        if streamer is not None:
+            streamer.end()
+        return new
+
+    def _new_tokens(self, prompt_tokens: int) -> int:
+        return int(self.options.get("max_new_tokens") or self.options["max_length"] - prompt_tokens)
+
+    def _result(self, group: RequestGroup, ids: list[int]) -> Result:
+        end_tokens = models.token_list(self.setting("eos_token_id"))
+        ids = list(itertools.takewhile(lambda token: token not in end_tokens, ids))
+        # SentencePiece drops the space before a first word, so decode with a token of context.
+        is_chat = group.steering.chat or not isinstance(group.prompt, str)
+        context = [] if is_chat else group.requests[0].ids[-1:]
+        before, whole, alone = (
+            self._tokenizer.decode(
+                part, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            for part in (context, context + ids, ids)
+        )
+        text = whole.removeprefix(before) if whole.startswith(before) else alone
+        return Result(group.prompt, text, ids)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = "can't allocate memory" in str(error)  # torch has no class for this
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -1,0 +1,76 @@
+"""Attention masks that are never built whole.
+
+For a padded batch or a sliding window, transformers builds a mask of queries times keys. Ours gives
+it a tensor that holds only the recipe. Our attention asks that for one block at a time, and a model
+that computes with the mask itself gets the real one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from lapa2_ext.ops.prefill import BLOCK_ELEMENTS, MaskBlocks
+
+
+class LazyMask(Tensor):
+    blocks: MaskBlocks
+    whole: Tensor | None = None  # once the model has used it, and perhaps changed it
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def built(self) -> Tensor:
+        if self.whole is None:
+            self.whole = self.blocks(slice(None), slice(None)).contiguous()
+        return self.whole
+
+
+def mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Tensor] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor | None:
+    """In the place of transformers' `sdpa_mask`."""
+    place = (q_offset, kv_offset, mask_function, attention_mask)
+    is_small = q_length == 1 or batch_size * q_length * kv_length <= BLOCK_ELEMENTS
+    if is_small or torch.compiler.is_compiling() or options.get("allow_is_bidirectional_skip"):
+        small: Tensor | None = masking_utils.sdpa_mask(
+            batch_size, q_length, kv_length, *place, **options
+        )
+        return small
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if options.get("allow_is_causal_skip", True) and masking_utils._ignore_causal_mask_sdpa(
+        padding, q_length, kv_length, q_offset, kv_offset, options.get("local_size")
+    ):
+        return None
+    offset = int(q_offset)  # a static cache's is a tensor, which it goes on to change
+
+    def blocks(rows: slice, queries: slice) -> Tensor:
+        r, i = range(batch_size)[rows], range(q_length)[queries]
+        block: Tensor = masking_utils.sdpa_mask(
+            *(len(r), len(i), kv_length, offset + i.start, kv_offset),
+            lambda row, *others: mask_function(row + r.start, *others),
+            None if attention_mask is None else attention_mask[rows],
+            **options | {"allow_is_causal_skip": False},
+        )
+        return block
+
+    shape, device = (batch_size, 1, q_length, kv_length), options.get("device", "cpu")
+    lazy = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
+    lazy.blocks = blocks
+    return lazy

@@ -1,0 +1,178 @@
+"""Biased attention for many queries, in memory that is linear in the length.
+
+Each span becomes one more column of the heads: its bias in q, and in k and v a 1 for each key that
+it holds. Stock flash attention then adds the bias to the logits, and returns the span's share of
+the attention as a column of its output. A mask is evaluated one block of queries at a time.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+
+from lapa2_ext.ops import pytorch
+from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
+
+# From some rows and queries to their mask, [rows, heads or 1, queries or 1, keys]: bool, True
+# where a key is visible, or float, to be added to the logits.
+MaskBlocks = Callable[[slice, slice], Tensor]
+
+BLOCK_ELEMENTS = 2**22  # of a mask or of explicit weights, unless one row's block needs more
+_FLASH_QUERIES, _EXPLICIT_QUERIES = 512, 128  # in a block
+
+
+class Options(NamedTuple):
+    """What a layer asks of its attention. `biased_attention` describes the first three."""
+
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    dropout: float = 0.0
+    return_weights: bool = False
+
+    @property
+    def suit_flash(self) -> bool:
+        plain = self.softcap is None and self.sinks is None and self.scale != 0
+        return plain and not self.return_weights
+
+
+class Attended(NamedTuple):
+    out: Tensor  # [rows, heads, queries, head_dim]
+    share: Tensor  # float32 [rows, heads, queries, n]
+    weights: Tensor | None = None  # [rows, heads, queries, keys]
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    inside: Tensor,
+    bias: Tensor,
+    mask: MaskBlocks | None,
+    options: Options,
+    mask_keys: int = 0,
+) -> Attended:
+    """`inside` is bool [rows, n, keys], and `bias` is [rows, heads or 1, queries, n].
+
+    With no mask, query i sees the keys up to key i. If the mask is cut from a wider one, that has
+    `mask_keys` keys.
+    """
+    value_dim, n, queries = v.shape[3], inside.shape[1], q.shape[2]
+    options = options._replace(scale=(scale := scale_for(q, options.scale)))
+    # Flash kernels need one width for all three, and on a GPU a multiple of 8.
+    first = max(q.shape[3], value_dim)
+    width = first + n + (0 if q.is_cpu else -(first + n) % 8)
+    members = inside.mT[:, None]
+    v = _widened(v, members, first, width)
+    if options.suit_flash:
+        most = torch.finfo(q.dtype).max / 16  # finite, because it is also multiplied by 0
+        q = _widened(q, (bias / scale).clamp(-most, most), first, width)
+        k = _widened(k, members, first, width)
+
+    weights = None
+    if mask is None and options.suit_flash:
+        out = _flash(q, k[:, :, :queries], v[:, :, :queries], None, options)
+    else:
+        cost = max(k.shape[2] * (1 if options.suit_flash else q.shape[1]), mask_keys)
+        out, weights = _in_blocks(q, k, v, inside, bias, mask or _causal(q, k), options, cost)
+    return Attended(out[..., :value_dim], out[..., first : first + n].float(), weights)
+
+
+def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
+    """As a backend of `biased_attention`. Like the others, it computes in float32 or wider."""
+    (rows, _, queries, _), keys = x.q.shape, x.k.shape[2]
+    position = torch.arange(keys, device=x.q.device)
+    length = position.new_full((rows,), keys) if x.kv_len is None else x.kv_len.clamp(0, keys)
+    last_key = length[:, None] + torch.arange(-queries, 0, device=x.q.device)
+    live = position < length[:, None]
+    live = live if x.key_mask is None else live & x.key_mask
+
+    def mask(rows: slice, queries: slice) -> Tensor:
+        return (live[rows, None] & (position <= last_key[rows, queries, None]))[:, None]
+
+    dtype = torch.promote_types(x.q.dtype, torch.float32)
+    k, v = (part.to(dtype).where(live[:, None, :, None], 0) for part in (x.k, x.v))
+    inside, bias = pytorch.span_members(x.spans, keys), full_bias(x.bias)
+    unmasked = x.key_mask is None and x.kv_len is None and queries == keys
+    with pytorch.without_autocast(x.q.device):
+        out, share, _ = attend(
+            *(x.q.to(dtype), k, v, inside, bias.expand(-1, -1, queries, -1)),
+            None if unmasked else mask,
+            Options(x.scale, x.softcap, x.sinks),
+        )
+    return out.to(x.q.dtype).contiguous(), share[..., : None if x.return_share else 0].contiguous()
+
+
+def blocks_of(mask: Tensor, q: Tensor, k: Tensor) -> MaskBlocks:
+    """Of a mask that broadcasts to [rows, heads, queries, keys or more]."""
+    whole = mask[..., : k.shape[2]].expand(len(q), -1, q.shape[2], -1)
+    return lambda rows, queries: whole[rows, :, queries]
+
+
+def _widened(x: Tensor, columns: Tensor, first: int, width: int) -> Tensor:
+    if x.shape[3] == width:
+        return x
+    x = pad(x, (0, width - x.shape[3]))
+    x[..., first : first + columns.shape[3]] = columns
+    return x
+
+
+def _causal(q: Tensor, k: Tensor) -> MaskBlocks:
+    queries, keys = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
+    return lambda _, some: keys <= queries[None, None, some, None]
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    if not q.is_cpu:  # where grouped heads can send SDPA to its quadratic backend
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(q.dtype)
+    return scaled_dot_product_attention(
+        q, k, v, mask, options.dropout, mask is None, scale=options.scale, enable_gqa=q.is_cpu
+    )
+
+
+def _in_blocks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    inside: Tensor,
+    bias: Tensor,
+    mask: MaskBlocks,
+    options: Options,
+    cost: int,
+) -> tuple[Tensor, Tensor | None]:
+    """`cost` counts the elements that a block needs for each query of each row."""
+    (rows, heads, queries, _), keys = q.shape, k.shape[2]
+    height = min(queries, _FLASH_QUERIES if options.suit_flash else _EXPLICIT_QUERIES)
+    depth = max(BLOCK_ELEMENTS // (height * cost), 1)
+    trims = (height < queries or depth < rows) and not torch.compiler.is_compiling()
+    out = v.new_zeros(rows, heads, queries, v.shape[3])
+    all_weights = q.new_zeros(rows, heads, queries, keys) if options.return_weights else None
+
+    for row, query in itertools.product(range(0, rows, depth), range(0, queries, height)):
+        r, i, j = slice(row, row + depth), slice(query, query + height), slice(None)
+        block = mask(r, i)
+        if trims and block.dtype == torch.bool:  # skip the future, padding and what has slid out
+            seen = block.view(torch.uint8).amax(dim=(0, 1, 2)).nonzero()
+            if not len(seen):
+                continue
+            j = slice(int(seen[0]), int(seen[-1]) + 1)
+        block = block[..., j]
+        if options.suit_flash:
+            out[r, :, i] = _flash(q[r, :, i], k[r, :, j], v[r, :, j], block, options)
+            continue
+        offsets = pytorch.span_offsets(inside[r, :, j], bias[r, :, i])
+        visible = block if block.dtype == torch.bool else None
+        offsets = offsets + block if visible is None else offsets
+        weights = pytorch.attention_weights(
+            q[r, :, i], k[r, :, j], offsets, visible, options.scale, options.softcap, options.sinks
+        )
+        weights = dropout(weights, options.dropout)
+        out[r, :, i] = pytorch.weigh_values(weights, v[r, :, j])
+        if all_weights is not None:
+            all_weights[r, :, i, j] = weights
+    return out, all_weights

@@ -1,0 +1,94 @@
+"""A tokenizer with a token for each character, and chat templates of each public kind."""
+
+import string
+
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from support.models import tiny
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<|open|>", "<|close|>", "<|user|>", "<|reply|>"]
+NAMES = [*SPECIAL, *string.ascii_letters, *string.digits, *string.punctuation, " ", "\n"]
+
+_SYSTEM = "{% set system = messages[0].content if messages[0].role == 'system' else DEFAULT %}"
+_TURNS = (
+    "{% for m in messages if m.role != 'system' %}<|open|>"
+    "{% if m.role == 'tool' %}user{{ '\n' }}<result>{{ m.content }}</result>"
+    "{% else %}{{ m.role + '\n' }}{{ WORDS }}{% endif %}<|close|>{{ '\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|open|>assistant{{ '\n' }}{% endif %}"
+)
+
+
+def turns(block="{{ system }}", default="'Be helpful.'", words="m.content"):
+    """Each message between two special tokens, with this as the system's block."""
+    opening = _SYSTEM.replace("DEFAULT", default) + "<|open|>system{{ '\n' }}"
+    return opening + block + "<|close|>{{ '\n' }}" + _TURNS.replace("WORDS", words)
+
+
+def _if_tools(text):
+    return "{% if tools %}" + text + "{% endif %}"
+
+
+_EACH_TOOL = "{% for t in tools %}{{ t | tojson(indent=2) }}{{ '\n\n' }}{% endfor %}"
+TEMPLATES = {
+    "plain": turns(),
+    "tools after": turns("{{ system }}" + _if_tools("{{ '\n\nTools: ' }}{{ tools | tojson }}")),
+    "tools before": turns(_if_tools("Tools: " + _EACH_TOOL) + "{{ system }}"),
+    "tools by name": turns(
+        "{{ system }}"
+        + _if_tools("{{ '\n' }}Call:{% for t in tools %} {{ t.function.name }};{% endfor %} Go.")
+    ),
+    "a header of options": turns(
+        _if_tools("Mode: tools{{ '\n' }}")
+        + "Date: {{ day | default(strftime_now('%d %B')) }}{{ '\n' }}"
+        + "{% if think %}Think first.{{ '\n' }}{% endif %}"
+        + "{% if effort == 'high' %}Try hard.{{ '\n' }}{% endif %}{{ system }}"
+    ),
+    "a trailer of options": turns("{{ system }}{% if think %}{{ '\n' }}Think first.{% endif %}"),
+    "a flag": turns(
+        "Quick: {{ '/quick' in system }}{{ '\n' }}{{ system.replace('/quick', '').strip() }}"
+    ),
+    "trimmed reasoning": turns(words="m.content.split('</think>')[-1] | trim"),
+    "no opening": (
+        "<s>{% for m in messages %}{% if m.role == 'user' %}<|user|>{{ m.content }}<|reply|>"
+        "{% else %}{{ m.content }}{{ '</s>' if m.role != 'system' }}{% endif %}{% endfor %}"
+    ),
+    "system inside the first turn": (
+        "<s>[Q] {% for m in messages %}{% if m.role == 'system' %}[R]{{ m.content }}[/R] "
+        "{% elif m.role == 'user' %}{{ m.content }} [/Q] "
+        "{% else %}{{ m.content }}</s><s>[Q] {% endif %}{% endfor %}"
+    ),
+}
+MERGING = (
+    "{% for m in messages %}{% if m.role != 'user' or loop.index0 != 1 %}"
+    "{{ '<|reply|>' if m.role == 'assistant' else '<|user|>' }}{% endif %}"
+    "{{ m.content }}{{ '\n\n' if m.role == 'system' else '</s>' }}{% endfor %}<|reply|>"
+)
+
+
+def letter_tokenizer(template=TEMPLATES["plain"]):
+    core = Tokenizer(models.BPE({name: token for token, name in enumerate(NAMES)}, []))
+    core.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=SPECIAL[3:],
+        chat_template=template,
+        padding_side="left",
+    )
+
+
+def chat(*texts):
+    """A system message, unless it is None, and then turns of the user and the assistant."""
+    roles = ["system", *["user", "assistant"] * len(texts)]
+    return [{"role": x, "content": y} for x, y in zip(roles, texts, strict=False) if y is not None]
+
+
+def chat_ids(tokenizer, messages, **options):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options).input_ids
+
+
+def chat_model():
+    return tiny("llama", vocab_size=len(NAMES), max_position_embeddings=1024)
