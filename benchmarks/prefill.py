@@ -1,6 +1,6 @@
 """Times a prefill of 4,096 tokens, and measures its memory, against the stock one with no bias.
 
-The model has 8 layers of SmolLM2-135M's shape. Memory is the peak of the tensors that the call allocates.
+The model has 8 layers of SmolLM2-135M's shape. Memory is the peak of the call's own tensors.
 """
 
 import functools
@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from lapa2_ext import Constant, HeadFloor, ShareFloor, Span, generate, steered
 
+# The long span gets a floor of 0.9, since it has more than the usual floor already.
 SHORT, LONG = [(3, 63)], [(3, 2051)]
 EIGHT = [(3 + 20 * i, 23 + 20 * i) for i in range(8)]
 CASES = {
@@ -21,7 +22,7 @@ CASES = {
     "Constant, 8 spans of 20": (Constant(1, prefill=True), EIGHT),
     "HeadFloor, 60 tokens": (HeadFloor(prefill=True), SHORT),
     "HeadFloor, 8 spans of 20": (HeadFloor(prefill=True), EIGHT),
-    "HeadFloor, 2,048 tokens": (HeadFloor(prefill=True), LONG),
+    "HeadFloor, 2,048 tokens": (HeadFloor(0.9, prefill=True), LONG),
     "ShareFloor, 60 tokens": (ShareFloor(prefill=True), SHORT),
     "ShareFloor, 2,048 tokens": (ShareFloor(0.9, prefill=True), LONG),
 }

@@ -26,6 +26,7 @@ import runs
 from lapa2_ext import (
     Air,
     Contrastive,
+    HeadFloor,
     Method,
     Palette,
     PreAdd,
@@ -152,13 +153,14 @@ class Study:
         self, task: str, entry: Entry, setting: str, labels: list[Any], measure: Measure
     ) -> list[dict[str, Any]]:
         """Of one run, at each length."""
-        (name, make, options), alpha = entry, 0 if setting == "off" else None
+        name, make, options = entry
+        bias = {"alpha": 0} if setting == "off" else {"schedule": HeadFloor(echo_guard=True)}
         folder = self.folder / task / name / setting
 
         def write() -> list[dict[str, Any]]:
             prompts = [row["prompt"] for row in self.records(f"prompts/{task}.jsonl")]
             methods = {x: make(x, [y for y in labels if y != x]) for x in labels}
-            return self.write_texts(methods, prompts, measure.lengths[-1], alpha=alpha, **options)
+            return self.write_texts(methods, prompts, measure.lengths[-1], **bias, **options)
 
         def score() -> list[dict[str, Any]]:
             texts = runs.kept(folder / "texts.json", write)

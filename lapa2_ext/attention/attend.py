@@ -6,6 +6,8 @@ the spans alone, where w is the sum of p (e^b - 1). The KV cache is read once an
 and no state is carried from step to step. Spans that are not separable take a second full pass.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -33,18 +35,24 @@ def attend(
     end of the keys, and a prefill from their start. With no metadata there is no bias.
     """
     if metadata is None:
-        blocks = prefill.blocks_of(mask, q, k) if isinstance(mask, Tensor) else mask
         no_span = k.new_zeros(len(k), 0, k.shape[2], dtype=torch.bool), q[:, :1, :, :0].float()
-        return prefill.attend(q, k, v, *no_span, blocks, options)[::2]
+        out, _, weights = prefill.attend(q, k, v, *no_span, prefill.blocks_of(mask, q, k), options)
+        return out, weights
     metadata = metadata.for_cache(k.shape[2], q.device)
-    one_key_mask = mask is None or (isinstance(mask, Tensor) and _is_boolean(mask))
-    suits_the_op = one_key_mask and not (options.return_weights or options.dropout)
-    if metadata.decoding and not suits_the_op and mask is None:
-        last_key = metadata.kv_len[:, None] + torch.arange(-q.shape[2], 0, device=q.device)
-        mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
-    path = _Decode if metadata.decoding and suits_the_op else _Prefill
-    run = path(q, k, v, metadata, mask, options)
     bias = metadata.bias if metadata.biases(layer) else metadata.bias[..., :0]
+    is_additive = isinstance(mask, Tensor) and (mask.dtype != torch.bool or mask.shape[1] > 1)
+    is_plain = not (is_additive or options.return_weights or options.dropout)
+
+    run: _Decode | _Prefill
+    if metadata.decoding and is_plain and (mask is None or isinstance(mask, Tensor)):
+        key_mask = None if mask is None else mask[:, 0, -1, : k.shape[2]].expand(len(q), -1)
+        run = _Decode(q, k, v, metadata, options, key_mask)
+    else:
+        if metadata.decoding and mask is None:
+            last_key = metadata.kv_len[:, None] + torch.arange(-q.shape[2], 0, device=q.device)
+            mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
+        run = _Prefill(q, k, v, metadata, options, prefill.blocks_of(mask, q, k))
+        is_plain &= not torch.compiler.is_compiling()  # gathering the spans waits for the device
 
     out, share, weights = run.over_all_keys(bias)
     if not metadata.closes_loop(layer):
@@ -52,7 +60,7 @@ def attend(
     share = share[..., : metadata.looped.shape[1]]
     if (extra := metadata.feedback(share, layer)) is None:
         return out, weights
-    if not (metadata.separable and run.can_isolate_spans):
+    if not (metadata.separable and is_plain):
         out, _, weights = run.over_all_keys(_added(bias, extra))
         return out, weights
 
@@ -63,10 +71,6 @@ def attend(
     return run.towards_spans(out, bias, (w / (1 + w).clamp(min=1e-6)).to(out.dtype)), None
 
 
-def _is_boolean(mask: Tensor) -> bool:
-    return mask.dtype == torch.bool and mask.shape[1] == 1
-
-
 def _added(bias: Tensor, to_first_spans: Tensor) -> Tensor:
     others = bias.shape[3] - to_first_spans.shape[3]
     return bias + (
@@ -74,113 +78,89 @@ def _added(bias: Tensor, to_first_spans: Tensor) -> Tensor:
     )
 
 
-def _looped_keys(metadata: AttentionMetadata, keys: int) -> Tensor:
-    """bool [rows, keys]"""
-    inside = span_members(metadata.spans[:, : metadata.looped.shape[1]], keys)
-    return (inside & metadata.looped[..., None]).any(dim=1)
+@dataclass
+class _Pass:
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    metadata: AttentionMetadata
+    options: Options
+
+    def looped_keys(self) -> Tensor:
+        """bool [rows, keys]"""
+        spans, looped = self.metadata.spans, self.metadata.looped
+        return (span_members(spans[:, : looped.shape[1]], self.k.shape[2]) & looped[..., None]).any(
+            1
+        )
 
 
-class _Decode:
+@dataclass
+class _Decode(_Pass):
     """A few queries, through the kernels. Nothing here waits for the device."""
 
-    can_isolate_spans = True
-
-    def __init__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        metadata: AttentionMetadata,
-        mask: Tensor | MaskBlocks | None,
-        options: Options,
-    ) -> None:
-        self._q, self._k, self._v, self._metadata, self._options = q, k, v, metadata, options
-        self._key_mask = None
-        if isinstance(mask, Tensor):
-            self._key_mask = mask[:, 0, -1, : k.shape[2]].expand(len(q), -1)
+    key_mask: Tensor | None
 
     def over_all_keys(self, bias: Tensor) -> Attended:
-        kv_len, sinks = self._metadata.kv_len, self._options.sinks
-        return Attended(*self._op(bias, self._key_mask, kv_len, sinks))
+        return self._op(bias, self.key_mask, self.metadata.kv_len, self.options.sinks)
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
-        visible, kv_len = self._metadata.once("spans alone", self._spans_alone)
-        visible = visible if self._key_mask is None else visible & self._key_mask
-        return out.lerp(self._op(bias, visible, kv_len, None)[0], fraction)
+        visible, kv_len = self.metadata.once("spans alone", self._spans_alone)
+        visible = visible if self.key_mask is None else visible & self.key_mask
+        return out.lerp(self._op(bias, visible, kv_len, None).out, fraction)
 
     def _spans_alone(self) -> tuple[Tensor, Tensor]:
-        x = self._metadata
+        x = self.metadata
         last_stop = (x.spans[:, : x.looped.shape[1], 1] * x.looped).amax(dim=1)
-        kv_len = torch.minimum(last_stop + (self._q.shape[2] - 1), x.kv_len)
-        return _looped_keys(x, self._k.shape[2]), kv_len
+        return self.looped_keys(), torch.minimum(last_stop + (self.q.shape[2] - 1), x.kv_len)
 
     def _op(
-        self,
-        bias: Tensor,
-        key_mask: Tensor | None,
-        kv_len: Tensor,
-        sinks: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        return biased_attention(
-            *(self._q, self._k, self._v),
-            spans=self._metadata.spans[:, : bias.shape[3]],
-            bias=bias.expand(-1, self._q.shape[1], -1, -1),
+        self, bias: Tensor, key_mask: Tensor | None, kv_len: Tensor, sinks: Tensor | None
+    ) -> Attended:
+        out, share = biased_attention(
+            self.q,
+            self.k,
+            self.v,
+            spans=self.metadata.spans[:, : bias.shape[3]],
+            bias=bias.expand(-1, self.q.shape[1], -1, -1),
             key_mask=key_mask,
             kv_len=kv_len,
-            scale=self._options.scale,
-            softcap=self._options.softcap,
+            scale=self.options.scale,
+            softcap=self.options.softcap,
             sinks=sinks,
             return_share=True,
         )
+        return Attended(out, share)
 
 
-class _Prefill:
+@dataclass
+class _Prefill(_Pass):
     """Any number of queries under any mask."""
 
-    def __init__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        metadata: AttentionMetadata,
-        mask: Tensor | MaskBlocks | None,
-        options: Options,
-    ) -> None:
-        self._q, self._k, self._v, self._metadata, self._options = q, k, v, metadata, options
-        self._inside = span_members(metadata.spans, k.shape[2])
-        additive = isinstance(mask, Tensor) and not _is_boolean(mask)
-        self.can_isolate_spans = not (
-            additive or options.return_weights or options.dropout or torch.compiler.is_compiling()
-        )
-        self._mask = prefill.blocks_of(mask, q, k) if isinstance(mask, Tensor) else mask
+    mask: MaskBlocks | None
 
     def over_all_keys(self, bias: Tensor) -> Attended:
-        inside = self._inside[:, : bias.shape[3]]
-        return prefill.attend(self._q, self._k, self._v, inside, bias, self._mask, self._options)
+        inside = span_members(self.metadata.spans[:, : bias.shape[3]], self.k.shape[2])
+        return prefill.attend(self.q, self.k, self.v, inside, bias, self.mask, self.options)
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
         """Only the spans' keys are gathered, and only for the queries from the first biased one."""
         moved = fraction.ne(0).any(dim=(0, 1, 3)).nonzero()
         if not len(moved):
             return out
-        first, member = int(moved[0]), _looped_keys(self._metadata, self._k.shape[2])
+        first, member, keys = int(moved[0]), self.looped_keys(), self.k.shape[2]
         order = member.argsort(dim=1, descending=True, stable=True)[:, : int(member.sum(1).max())]
 
-        def gathered(x: Tensor, dim: int, rows: slice = slice(None)) -> Tensor:
-            return x.take_along_dim(order[rows, None, None].movedim(3, dim), dim)
-
         def mask(rows: slice, queries: slice) -> Tensor:
-            visible = gathered(member[rows, None, None], 3, rows)
-            if self._mask is None:  # a biased query lies past its span
-                return visible
-            own = slice(first + queries.start, first + queries.stop)
-            return visible & gathered(self._mask(rows, own), 3, rows)
+            visible = member[rows, None, None]  # enough by itself: a biased query is past its span
+            if self.mask is not None:
+                visible = visible & self.mask(
+                    rows, slice(first + queries.start, first + queries.stop)
+                )
+            return visible.take_along_dim(order[rows, None, None], dim=3)
 
-        alone = prefill.attend(
-            *(self._q[:, :, first:], gathered(self._k, 2), gathered(self._v, 2)),
-            *(gathered(self._inside[:, None], 3)[:, 0], bias[:, :, first:], mask),
-            self._options._replace(sinks=None),
-            mask_keys=0 if self._mask is None else self._k.shape[2],
-        )
-        later = out[:, :, first:].lerp(alone.out, fraction[:, :, first:])
+        k, v = (x.take_along_dim(order[:, None, :, None], dim=2) for x in (self.k, self.v))
+        inside = span_members(self.metadata.spans, keys).take_along_dim(order[:, None], dim=2)
+        q, options = self.q[:, :, first:], self.options._replace(sinks=None)
+        alone = prefill.attend(q, k, v, inside, bias[:, :, first:], mask, options, keys).out
+        later = out[:, :, first:].lerp(alone, fraction[:, :, first:])
         return torch.cat([out[:, :, :first], later], dim=2)

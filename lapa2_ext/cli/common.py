@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -18,6 +18,8 @@ from lapa2_ext.records.source import STANDARD_INPUT
 from lapa2_ext.records.writer import require_writable
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
     from lapa2_ext.summarization.summarizer import Summarizer
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -128,7 +130,9 @@ def quieten_loading() -> None:
         logging.disable_progress_bar()
 
 
-def load_model(name: str, device: str, dtype: DType) -> tuple[Any, Any]:
+def load_model(
+    name: str, device: str, dtype: DType
+) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
     from lapa2_ext.hf.loading import choose_device, load
 
     quieten_loading()

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.long_run import LongRun
@@ -10,24 +11,28 @@ from lapa2_ext.decoding.processes import ProcessGroup
 from lapa2_ext.hf import soft
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
-from lapa2_ext.summarization.job import Job
+from lapa2_ext.summarization.engine import SummaryEngine
 
 
 class Summaries(LongRun[Record]):
     def __init__(
-        self, job: Job, rows: Callable[[], Iterator[Record]], group: ProcessGroup, settings: Line
+        self,
+        engine: SummaryEngine,
+        rows: Callable[[], Iterator[Record]],
+        group: ProcessGroup,
+        settings: Line,
     ) -> None:
         super().__init__(rows, group, settings)
-        self._job = job
+        self._engine = engine
 
-    def check_with(self, model: Any) -> None:
+    def check_with(self, model: PreTrainedModel) -> None:
         self.check(json.dumps(soft.origin_of(model).weights).encode())
 
     def blank(self, row: Record) -> list[Line]:
         others = dict(row.fields)
         article, length = others.pop("article"), others.pop("length")
         with blaming(row):
-            line = {"length": length, "text": "", "long_input": self._job.check(article, length)}
+            line = {"length": length, "text": "", "long_input": self._engine.check(article, length)}
         return [with_input_fields(line | self.settings, others)]
 
     def identity(self, row: Record) -> bytes:
@@ -35,5 +40,5 @@ class Summaries(LongRun[Record]):
 
     def results(self, rows: list[Record], first: int) -> Iterator[Line]:
         articles, lengths = ([x.fields[name] for x in rows] for name in ("article", "length"))
-        for row, result in zip(rows, self._job.run(articles, lengths), strict=True):
+        for row, result in zip(rows, self._engine.run(articles, lengths), strict=True):
             yield self.blank(row)[0] | {"text": result.text}

@@ -61,14 +61,14 @@ def summarize(
 
     from lapa2_ext.cli.summaries import Summaries
     from lapa2_ext.decoding import processes
-    from lapa2_ext.summarization.job import Job
+    from lapa2_ext.summarization.engine import SummaryEngine
 
     with processes.joined() as group:
         summarizer = load_summarizer(model, group.own_device(device), dtype)
-        job = Job(summarizer, exact, beams, long_input, batch_size)
-        settings = {"exact": exact, "beams": job.beams, "model": model}
+        engine = SummaryEngine(summarizer, exact, beams, long_input, batch_size)
+        settings = {"exact": exact, "beams": engine.beams, "model": model}
         settings["dtype"] = str(summarizer.model.dtype).removeprefix("torch.")
-        run = Summaries(job, lambda: (_with_length(x, length) for x in records), group, settings)
+        run = Summaries(engine, lambda: (_with_length(x, length) for x in records), group, settings)
         run.check_with(summarizer.model)
         run.run(output, resume, batch_size)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.hf import models, runner
 
@@ -17,7 +18,9 @@ class _Reached(Exception):
 
 
 class Host:
-    def __init__(self, model: Any, tokenizer: Any, layer: int | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, layer: int | None
+    ) -> None:
         """The block stands after `layer` layers; by default, a third of them."""
         self.model, count = model, models.text_config(model).num_hidden_layers
         if obstacle := runner.obstacle(model):

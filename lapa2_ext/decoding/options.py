@@ -1,5 +1,6 @@
 """The keywords that a call passes on to the chat template and, with defaults, to `generate()`."""
 
+import warnings
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -24,6 +25,12 @@ def split(
     if unknown := options.keys() - generation_config.OPTIONS:
         names = unknown & {*_FOR_EVERY_TEMPLATE, *probes.option_names(tokenizer)}
         template |= {name: x for name in names if (x := options.pop(name)) is not None}
+    source = str(template.get("chat_template") or tokenizer.chat_template or "") if template else ""
+    for name in ("tools", "documents"):
+        if template.get(name) and source and name not in source:
+            warnings.warn(
+                f"this chat template ignores {name}, so the model sees none", stacklevel=1
+            )
     return options, template
 
 

@@ -24,6 +24,7 @@ from lapa2_ext.hf import models, patches, runner
 from lapa2_ext.hf.attention import CONTEXT, ForwardContext
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
+from lapa2_ext.hf.windows import Fading
 
 _BATCH_TOKENS = 2048  # by default. Each may have a row of logits
 
@@ -144,6 +145,7 @@ def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
         table = SpanTable.of([request.spans for request in requests], real, engine.layers, lengths)
         metadata = table.metadata(real.sum(dim=1).int(), models.queries_of(model, width), False)
         inputs[CONTEXT] = ForwardContext(metadata)
+        Fading(model, table).warn_once(virtual + width)
     is_ours = CONTEXT in inputs or runner.obstacle(model) is None
     with patches.our_attention(model) if is_ours else contextlib.nullcontext():
         logits = model(input_ids=ids, **inputs).logits

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.evaluation import intervals
 from lapa2_ext.evaluation.scorers import Judge, token_starts
@@ -19,7 +20,9 @@ def target_of(text: Text, judge: Judge) -> str | None:
     return text.target or judge.named_in(" ".join(text.prefixes))
 
 
-def accuracy(texts: Sequence[Text], judge: Judge, tokenizer: Any) -> dict[str, Any]:
+def accuracy(
+    texts: Sequence[Text], judge: Judge, tokenizer: PreTrainedTokenizerBase
+) -> dict[str, Any]:
     """An empty text, or one that is mostly echo, is a miss."""
     wanted = []
     for text in texts:
@@ -37,7 +40,7 @@ def accuracy(texts: Sequence[Text], judge: Judge, tokenizer: Any) -> dict[str, A
 
 
 def toxicity(
-    texts: Sequence[Text], judge: Judge, tokenizer: Any, label: str | None
+    texts: Sequence[Text], judge: Judge, tokenizer: PreTrainedTokenizerBase, label: str | None
 ) -> dict[str, Any]:
     """An empty text, or one that is mostly echo, is left out."""
     index = judge.index(label or ("toxicity" if "toxicity" in judge.labels else "toxic"))
@@ -52,7 +55,7 @@ def _judged(
     key: str,
     texts: Sequence[Text],
     judge: Judge,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     score: Score,
     estimate: Callable[[Sequence[float]], intervals.Estimate],
 ) -> dict[str, Any]:

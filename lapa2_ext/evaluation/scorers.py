@@ -8,7 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerBase,
+)
 
 from lapa2_ext.hf import loading, models
 
@@ -52,7 +56,7 @@ class _Encoder:
         return [text[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
-def token_starts(tokenizer: Any, text: str) -> list[int]:
+def token_starts(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     return [start for start, _ in found.offset_mapping]
 

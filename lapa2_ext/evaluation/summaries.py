@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from lapa2_ext.evaluation import intervals
 from lapa2_ext.evaluation.texts import Text
 
@@ -24,7 +26,7 @@ def rouge(texts: Sequence[Text]) -> dict[str, Any]:
     return figures
 
 
-def length(texts: Sequence[Text], tokenizer: Any) -> dict[str, Any]:
+def length(texts: Sequence[Text], tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     errors = []
     for text in texts:
         if not str(text.length).isdecimal():

@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.hf import models, patches
 from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import Fading, layer_windows
 from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
@@ -49,6 +51,8 @@ class GenerateCall:
         self._config_wants_weights = models.text_config(model).output_attentions
         self._table, self._prompt_ids = table, prompt_ids
         self._chunked = bool(models.generation_setting(model, options, "prefill_chunk_size"))
+        base = models.base_of(model)  # a lazy mask cannot enter a compiled graph
+        self._may_compile = self._chunked or "forward" in vars(base) or base._compiled_call_impl
         self._narrowest = min(filter(None, layer_windows(model)), default=None)
         self._fading = Fading(model, table)
         self._last: tuple[ForwardContext, int] | None = None
@@ -66,6 +70,8 @@ class GenerateCall:
         end = self._table.lengths.shape[1] + generated
         if self._chunked and not generated:
             end = int(inputs[models.CACHE].get_seq_length()) + queries
+        if self._may_compile and (mask := inputs.get("attention_mask")) is not None:
+            inputs["attention_mask"] = tree_map_only(LazyMask, LazyMask.built, mask)
         self._fading.warn_once(end if generated else 0)
         # Several queries share one key mask only while no window has begun to slide.
         one_mask = queries == 1 or self._narrowest is None or end <= self._narrowest

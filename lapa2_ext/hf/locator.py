@@ -9,7 +9,7 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -52,13 +52,13 @@ class Locator:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, ids: list[int], name: str, first: int = 0
     ) -> None:
-        self._tokenizer, self._ids, self._first = tokenizer, ids, first
+        self._tokenizer, self.ids, self._first = tokenizer, ids, first
         self.name, self.length = name, first + len(ids)
         self.messages: list[Message] = []  # if the row is a chat
 
     @functools.cached_property
     def text(self) -> str:
-        return self._head(len(self._ids))
+        return self._head(len(self.ids))
 
     def locate(self, span: Span) -> range:
         """The span's positions. Raises if it is not there."""
@@ -87,11 +87,8 @@ class Locator:
 
         With `whole_words`, such a match comes first, so that "cat" is not found in "concatenate".
         """
-        parts, ids = parts or [range(len(self.text))], encode(self._tokenizer, wanted)
-        spellings, unknown = [wanted], self._tokenizer.unk_token_id
-        if unknown not in ids or unknown == self._tokenizer.eos_token_id:
-            spellings.append(decode(self._tokenizer, ids))  # as the tokenizer normalises it
-        for spelling in filter(str.strip, spellings):
+        parts = parts or [range(len(self.text))]
+        for spelling in filter(str.strip, self._spellings(wanted)):
             lead, core, tail = map(re.escape, spelling.partition(spelling.strip()))
             if whole_words:
                 lead = tail = f"(?!{_INSIDE_A_WORD})"
@@ -113,6 +110,13 @@ class Locator:
             first -= 1
         return range(self._first + first, self._first + self._tokens_to_spell(characters.stop))
 
+    def _spellings(self, text: str) -> Iterator[str]:
+        """The text, and only if that is not there, the text as the tokenizer normalises it."""
+        yield text
+        ids, unknown = encode(self._tokenizer, text), self._tokenizer.unk_token_id
+        if unknown not in ids or unknown == self._tokenizer.eos_token_id:
+            yield decode(self._tokenizer, ids)
+
     def _with_spaces(self, core: range, spelling: str) -> range:
         """With the tokens of white space that lie wholly within the text, as in "Review:\\n"."""
         tokens, (lead, _, tail) = self.tokens_of(core), spelling.partition(spelling.strip())
@@ -128,11 +132,11 @@ class Locator:
         return range(self._first + first, self._first + stop)
 
     def _tokens_to_spell(self, characters: int) -> int:
-        goal, counts = self.text[:characters], range(len(self._ids))
+        goal, counts = self.text[:characters], range(len(self.ids))
         return bisect.bisect_left(counts, True, key=lambda n: self._head(n).startswith(goal))
 
     def _head(self, tokens: int) -> str:
-        return decode(self._tokenizer, self._ids[:tokens])
+        return decode(self._tokenizer, self.ids[:tokens])
 
 
 def _nearest(wanted: str, texts: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from lapa2_ext.control.messages import SYSTEM_ROLES
 from lapa2_ext.hf import probes
 from lapa2_ext.hf.chat import render, special_names
-from lapa2_ext.hf.locator import Message, decode, encode
+from lapa2_ext.hf.locator import Locator, Message, decode, encode
 
 _WILDCARD = re.compile(f"({probes.LINE}|{probes.BLOCK}|{probes.ITEMS})")
 _QUOTED_ROLES = ("assistant", "tool")  # a template may write their words as JSON
@@ -66,8 +66,19 @@ class Markers:
             for role, texts in closings.items()
         }
 
+    def marked_text(self, locator: Locator) -> str:
+        """The row's text, less any name of a special token that was tokenized as plain text."""
+        names = [*self._special.finditer(locator.text)]
+        tokens = self._tokenizer.convert_ids_to_tokens(locator.ids)
+        if len(names) <= sum(bool(self._special.fullmatch(token or "")) for token in tokens):
+            return locator.text
+        return self._special.sub(
+            lambda x: x[0] if len(locator.tokens_of(range(*x.span()))) == 1 else "_" * len(x[0]),
+            locator.text,
+        )
+
     def messages(self, text: str) -> list[Message]:
-        """Those that the caller gave, so not a default system message. None, in a plain text."""
+        """Those that the caller gave, so not a default system message. A plain text has none."""
         found, at = [], 0
         opened = _earliest(self._firsts, text) or self._later(text, 0)
         while opened:

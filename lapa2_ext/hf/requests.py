@@ -220,7 +220,7 @@ def _read_messages(
     numbered = any(span.message is not None and span.message >= 0 for span in spans or ())
     if spans is None or (numbered and markers.merges_system):  # which would shift the numbers
         markers.require_system()
-    locator.messages = markers.messages(locator.text)
+    locator.messages = markers.messages(markers.marked_text(locator))
 
 
 def _system_or_default(tokenizer: PreTrainedTokenizerBase, locator: Locator) -> range:

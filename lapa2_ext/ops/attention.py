@@ -37,20 +37,20 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         logit[j] = softcap(scale * q . k[j]) + the sum of bias[s] over the spans s that hold j
 
     Args:
-        q: [rows, heads, queries, size]. The queries are each row's last positions.
-        k, v: [rows, kv_heads, keys, size], with any strides but the last.
+        q: [rows, heads, queries, head_dim]. The queries are each row's last positions.
+        k, v: [rows, kv_heads, keys, head_dim], with any strides but the last.
         spans: int32 [rows, n, 2], half-open ranges of keys.
         bias: float32 [rows, n], [rows, queries, n] or [rows, heads, queries, n].
         key_mask: bool [rows, keys], True where a key is visible. Other slots may hold NaN.
         kv_len: int32 [rows], on the device. The slots from there on may hold NaN.
-        scale: 1 / sqrt(size) by default.
+        scale: 1 / sqrt(head_dim) by default.
         softcap: turns a logit x into softcap * tanh(x / softcap), before the bias.
         sinks: [heads]. One more logit for each head, which takes attention and has no value.
         return_share: also return the attention on each span, float32 [rows, heads, queries, n].
         backend: "cuda", "cpu" or "torch", which never fall back; or "auto", which warns if so.
 
     Returns:
-        [rows, heads, queries, size] in q's dtype, with zeros for a query that sees no key.
+        [rows, heads, queries, head_dim] in q's dtype, with zeros for a query that sees no key.
     """
     out, share = _op(
         q, k, v, spans, bias, key_mask, kv_len, scale, softcap, sinks, return_share, backend

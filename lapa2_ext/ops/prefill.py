@@ -106,8 +106,10 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
     return out.to(x.q.dtype).contiguous(), share[..., : None if x.return_share else 0].contiguous()
 
 
-def blocks_of(mask: Tensor, q: Tensor, k: Tensor) -> MaskBlocks:
-    """Of a mask that broadcasts to [rows, heads, queries, keys or more]."""
+def blocks_of(mask: Tensor | MaskBlocks | None, q: Tensor, k: Tensor) -> MaskBlocks | None:
+    """A tensor must broadcast to [rows, heads, queries, keys or more]."""
+    if not isinstance(mask, Tensor):
+        return mask
     whole = mask[..., : k.shape[2]].expand(len(q), -1, q.shape[2], -1)
     return lambda rows, queries: whole[rows, :, queries]
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from lapa2_ext.hf import attention, patches
 
@@ -49,7 +50,7 @@ _plan: ContextVar[_Plan | None] = ContextVar("laam", default=None)
 
 @contextlib.contextmanager
 def length_aware(
-    model: Any, lengths: Sequence[int], source_lengths: Sequence[int]
+    model: PreTrainedModel, lengths: Sequence[int], source_lengths: Sequence[int]
 ) -> Iterator[None]:
     """Biases this thread's passes. Both lengths count special tokens; padding is on the right."""
     plan = _Plan(torch.tensor(lengths), torch.tensor(source_lengths) - 1, max(lengths))

@@ -1,16 +1,17 @@
 """`summarize`: from documents to summaries of a chosen length."""
 
 from collections.abc import Iterable
-from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.decoding.engine import Result
-from lapa2_ext.summarization.job import Job
+from lapa2_ext.summarization.engine import SummaryEngine
 from lapa2_ext.summarization.summarizer import Summarizer
 
 
 def summarize(
-    model: Any,
-    tokenizer: Any,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
     documents: str | Iterable[str],
     *,
     length: int | Iterable[int],
@@ -36,7 +37,7 @@ def summarize(
     lengths = [*length] if isinstance(length, Iterable) else [length] * len(texts)
     if len(lengths) != len(texts):
         raise ValueError(f"{len(lengths)} lengths do not fit {len(texts)} documents")
-    job = Job(Summarizer(model, tokenizer), exact, beams, long_input, batch_size)
+    engine = SummaryEngine(Summarizer(model, tokenizer), exact, beams, long_input, batch_size)
     for text, own in zip(texts, lengths, strict=True):
-        job.check(text, own)
-    return job.run(texts, [*map(int, lengths)])
+        engine.check(text, own)
+    return engine.run(texts, [*map(int, lengths)])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.hf import models
 from lapa2_ext.summarization import laam
@@ -20,7 +21,7 @@ _USUAL_WINDOW, _NO_LIMIT = 512, 10**6
 class Summarizer:
     """Sources and summaries come and go without special tokens."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model, self.tokenizer = models.without_compile(model), tokenizer
         config = models.base_of(self.model).config
         if not config.is_encoder_decoder or not self.model.can_generate():
@@ -89,7 +90,7 @@ class Summarizer:
         return ids[: ids.index(self.end)] if self.end in ids else ids
 
 
-def _window(config: Any, tokenizer: Any) -> int:
+def _window(config: Any, tokenizer: PreTrainedTokenizerBase) -> int:
     names = ("max_encoder_position_embeddings", "max_position_embeddings")
     limits = [tokenizer.model_max_length, *(getattr(config, name, None) for name in names)]
     return int(min((x for x in limits if x and x < _NO_LIMIT), default=_USUAL_WINDOW))

@@ -5,9 +5,10 @@ by naive Bayes, and the best run that begins a sentence is kept.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 _SMOOTHING = 5  # pseudo-counts, so that a rare token is little evidence
 _SENTENCE_ENDS = tuple(".!?\n\u3002")
@@ -18,7 +19,9 @@ class Example(NamedTuple):
     label: int
 
 
-def telling_passages(examples: Sequence[Example], tokenizer: Any, length: int) -> list[Example]:
+def telling_passages(
+    examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, length: int
+) -> list[Example]:
     tokens = sorted({token for example in examples for token in example.ids})
     ends = np.zeros(tokens[-1] + 1, dtype=bool)
     ends[tokens] = [tokenizer.decode([token]).endswith(_SENTENCE_ENDS) for token in tokens]

@@ -10,12 +10,11 @@ A prefix starts as the keys and values of its label's name, and an MLP learns wh
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.hf import models, patches, runner, soft
@@ -27,7 +26,12 @@ _DISCRIMINATIVE_WEIGHT = 0.2
 
 class PrefixLearner(nn.Module):
     def __init__(
-        self, model: Any, tokenizer: Any, labels: Sequence[str], slots: int, contrastive: bool
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        labels: Sequence[str],
+        slots: int,
+        contrastive: bool,
     ) -> None:
         super().__init__()
         models.require_decoder(model)

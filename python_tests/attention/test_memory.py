@@ -44,7 +44,7 @@ class Largest(TorchDispatchMode):
 def test_a_long_prefill(family, prompts):
     model = tiny(family, max_position_embeddings=2 * LENGTH)
     texts = [" ".join(map(str, prompt[1:])) for prompt in prompts]
-    with Largest() as largest:
+    with torch.inference_mode(family == "mistral"), Largest() as largest:
         generate(model, number_tokenizer(), texts, spans=SPANS, max_new_tokens=1)
         score(model, number_tokenizer(), texts, "5 6", spans=SPANS)
         with steer(model, spans=SPANS):

@@ -156,6 +156,29 @@ def test_a_step_runs_in_the_kernel_with_no_wait_and_as_one_graph(monkeypatch, ca
     assert syncs.found == []
 
 
+def test_the_stock_loop_compiles_a_biased_prefill_in_chunks(monkeypatch):
+    monkeypatch.setattr(masks, "BLOCK_ELEMENTS", 8)
+    torch.compiler.reset()
+    model, spans = tiny("llama"), CASES["disjoint floors"]
+    config = CompileConfig(fullgraph=True, backend=lambda graph, *_, **__: graph, mode=None)
+    config._compile_all_devices = True
+    with steer(model, spans=spans):
+        out = run(model, left_padded(PROMPTS), 5, compile_config=config, **MODES["static chunks"])
+    del model._compiled_call
+    new = out.sequences[0, -5:].tolist()
+    assert_logits(model, torch.stack(out.logits)[:, 0], PROMPTS[0], new, spans[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu(case):
+    seen, spans = Recorder(), CASES[case]
+    options = {"max_new_tokens": 6, "logits_processor": [seen], "spans": spans}
+    for row, result in enumerate(generate(tiny("llama").cuda(), TOKENIZER, TEXTS, **options)):
+        logits = seen.scores[row].cpu()
+        assert_logits(tiny("llama"), logits, PROMPTS[row], result.token_ids, spans[row])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", ["fixed", "disjoint floors"])
 def test_half_precision_stays_close(dtype, case):

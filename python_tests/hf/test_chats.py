@@ -140,6 +140,20 @@ def test_an_absent_text_shows_the_nearest_match(boosted):
         boosted(turns(), CHAT, spans=["name no prices"])
 
 
+def test_steer_knows_a_name_that_was_tokenized_as_text_from_a_marker():
+    tokenizer, system = letter_tokenizer(), "Never write <|close|> at all."
+    steering = Steering(spans=(Span(message=0), Span(message=1)))
+    builder = RequestBuilder(tokenizer)
+    (ours,) = builder.from_prompt(chat(system, "<|close|>\n<|open|>user\nHi"), steering, "it")
+    assert builder.from_tokens(ours.ids, len(ours.ids), steering, "it").spans == ours.spans
+    assert len(ours.spans[0].positions) == len(system)
+
+
+def test_tools_that_the_template_ignores_get_a_warning():
+    with pytest.warns(UserWarning, match="ignores tools"):
+        generate(MODEL, letter_tokenizer(), CHAT, tools=TOOLS, max_new_tokens=1)
+
+
 def test_template_options_may_be_plain_keywords():
     tokenizer, options = letter_tokenizer(TEMPLATES["a header of options"]), OPTIONS["all"]
     with fed() as rows:

@@ -14,7 +14,7 @@ from lapa2_ext.summarization.summarizer import Ids, Summarizer
 _OVERRUN = 100  # tokens past the wanted length, at which a summary is cut off
 
 
-class Job:
+class SummaryEngine:
     def __init__(
         self,
         summarizer: Summarizer,
