@@ -21,6 +21,8 @@ from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.hf.requests import RequestBuilder
 
+pytestmark = pytest.mark.filterwarnings("ignore:this chat template ignores tools")
+
 RULES = "Rhyme.\n\nName no price."
 CHAT = chat(RULES, "Is the user wet? Rhyme.", "No, dry.", "And snow?")
 _CITY = {"properties": {"city": {"type": "string"}}, "type": "object"}

@@ -93,7 +93,7 @@ def test_a_shape_beyond_the_kernel_warns_and_falls_back(launches, options, reaso
 
 @pytest.mark.parametrize("name", ["k", "v", "spans", "bias", "key_mask", "kv_len"])
 def test_the_binding_checks_shapes_itself(emulated_op, name):
-    x = make_inputs(mask=lambda row, key: key > 1, kv_len=[5, 5])
+    x = make_inputs(per_head=True, per_query=True, mask=lambda row, key: key > 1, kv_len=[5, 5])
     x[name] = x[name][:1]
     with pytest.raises(RuntimeError, match=f"{name} has the wrong shape"):
         emulated_op(*x.values(), None, 1.0, 0.0, False)
