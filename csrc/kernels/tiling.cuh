@@ -28,9 +28,10 @@ struct Tiling {
   static constexpr int kTileBytes = kTile * sizeof(Element);
   static constexpr int kWarpBytes = kStages * 2 * kTileBytes;
   static constexpr int kSharedBytes = kTileBytes + kWarps * kWarpBytes;
-  // Blocks whose shared memory fits on an H100's multiprocessor. Registers must not lower that.
+  // Blocks whose shared memory fits on an H100's multiprocessor. Registers must not lower that,
+  // except that four blocks leave a thread 128 of them, which is too few for heads above 64.
   static constexpr int kBlocks =
-      kSharedBytes <= 56 * 1024 ? 4 : (kSharedBytes <= 75 * 1024 ? 3 : 2);
+      kSharedBytes <= 56 * 1024 && kSize <= 64 ? 4 : (kSharedBytes <= 75 * 1024 ? 3 : 2);
   static constexpr int kRecord = kRecordOut + kSize;
 
   static_assert(kSize % 16 == 0, "a product step covers 16 columns");
