@@ -1,0 +1,77 @@
+"""Whether a reply is sound: it does not loop, does not recite its rule, and is on the question.
+
+A check alone is easily passed by rubbish, such as the demanded word over and over.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from lapa2_ext.evaluation import counting
+
+_MOST_REPETITION = 0.3  # of word trigrams
+_LOOP_WORDS, _LOOP_TIMES = 6, 3
+_STUTTER = re.compile(r"(\S.{0,19}?)(?:\s*\1){7}", re.DOTALL)
+_RECITAL_WORDS = 6
+_QUOTATION = re.compile(r"\"[^\"]*\"|\u201c[^\u201d]*\u201d|(?<!\w)'.*?'(?!\w)")
+_STEM_LETTERS = 4
+_COMMON = """a about also am an and any are as at be been but by can could did do does for from get
+had has have hello help here hi how i if in into is it its just know like make may me more my need
+no not of on or our please question she should so some sorry sure tell than thank thanks that the
+their them then there these they this to use very want was way we well were what when where which
+who why will with would yes you your"""
+
+
+def words_of(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+def loops(reply: str) -> bool:
+    words = words_of(reply)
+    runs = Counter(counting.ngrams(words, _LOOP_WORDS))
+    return (
+        counting.repetition(words) > _MOST_REPETITION
+        or max(runs.values(), default=0) >= _LOOP_TIMES + len(words) // 100
+        or any(re.search(r"[^\s\-=_.*|0]", match[1]) for match in _STUTTER.finditer(reply))
+    )
+
+
+def recites(reply: str, rules: Iterable[str], demanded: Sequence[str] = ()) -> bool:
+    """Six words of a rule in a row, or a whole shorter sentence of at least four. What the rule
+    quotes and what a check demands may be said."""
+    said = f" {' '.join(words_of(reply))} "
+    for rule in rules:
+        for text in demanded:
+            rule = re.sub(re.escape(text), '""', rule, flags=re.IGNORECASE)
+        for sentence in re.split(r"(?<=[.!?])\s+|\n", _QUOTATION.sub("\0", rule)):
+            parts = [words_of(part) for part in sentence.split("\0")]
+            length = max(min(sum(map(len, parts)), _RECITAL_WORDS), 4)
+            runs = (run for part in parts for run in counting.ngrams(part, length))
+            if any(f" {' '.join(run)} " in said for run in runs):
+                return True
+    return False
+
+
+def stems_of(text: str) -> set[str]:
+    common = set(_COMMON.split())
+    words = (word for word in words_of(text) if word not in common and len(word) > 1)
+    return {word.removesuffix("s")[:_STEM_LETTERS] for word in words}
+
+
+def strays(reply: str, subject: str) -> bool:
+    """It shares no word of content with `subject`: the question, and any plain answer to it."""
+    wanted = stems_of(subject)
+    return bool(wanted) and not wanted & stems_of(reply)
+
+
+def fault(
+    reply: str, rules: Iterable[str], subject: str, demanded: Sequence[str] = ()
+) -> str | None:
+    """What is wrong with the reply, in a word or two."""
+    if not reply.strip():
+        return "empty"
+    if loops(reply):
+        return "loops"
+    if recites(reply, rules, demanded):
+        return "recites"
+    return "off the question" if strays(reply, subject) else None
