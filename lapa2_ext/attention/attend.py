@@ -39,7 +39,7 @@ def attend(
         out, _, weights = prefill.attend(q, k, v, *no_span, prefill.blocks_of(mask, q, k), options)
         return out, weights
     metadata = metadata.for_cache(k.shape[2], q.device)
-    bias = metadata.bias if metadata.biases(layer) else metadata.bias[..., :0]
+    bias = metadata.bias_of(layer, v) if metadata.biases(layer) else metadata.bias[..., :0]
     is_additive = isinstance(mask, Tensor) and (mask.dtype != torch.bool or mask.shape[1] > 1)
     is_plain = not (is_additive or options.return_weights or options.dropout)
 

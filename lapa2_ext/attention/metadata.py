@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.control.schedules import Reading, Schedule
 
 T = TypeVar("T")
@@ -45,13 +46,14 @@ class AttentionMetadata:
 
     spans: Tensor  # int32 [rows, n, 2], in slots
     kv_len: Tensor  # int32 [rows]: the slots so far, these queries included
-    bias: Tensor  # float32 [rows, 1, queries, n]: before any closed loop
+    bias: Tensor  # float32 [rows, 1, queries, n]: before heads and closed loops add theirs
     looped: Tensor  # as in the SpanTable, like `layers` and `separable`
     loops: tuple[ClosedLoop, ...]
     layers: Layers
     separable: bool
     has_bias: bool  # else `bias` is 0
     decoding: bool
+    heads: HeadBias | None = None
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def closes_loop(self, layer: int | None) -> bool:
@@ -60,6 +62,14 @@ class AttentionMetadata:
 
     def biases(self, layer: int | None) -> bool:
         return (self.has_bias and self.layers.include(layer)) or self.closes_loop(layer)
+
+    def bias_of(self, layer: int | None, v: Tensor) -> Tensor:
+        """[rows, heads or 1, queries, n], before any closed loop. `v` is the layer's values."""
+        if not self.layers.include(layer):
+            return torch.zeros_like(self.bias)
+        if self.heads is None:
+            return self.bias
+        return self.bias + self.heads.of(layer or 0, v, self.kv_len)
 
     def feedback(self, share: Tensor, layer: int | None) -> Tensor | None:
         """The further bias of the looped spans from their shares, [rows, heads, queries, spans]."""
@@ -86,7 +96,8 @@ class AttentionMetadata:
             dropped = (self.kv_len - keys).clamp(min=0)
             spans, kv_len = self.spans - dropped[:, None, None], self.kv_len - dropped
             loops = tuple(with_tensors(x, lambda x: x.to(device)) for x in self.loops)
-            placed = dataclasses.replace(self, spans=spans, kv_len=kv_len, loops=loops)
+            heads = self.heads and with_tensors(self.heads, lambda x: x.to(device))
+            placed = dataclasses.replace(self, spans=spans, kv_len=kv_len, loops=loops, heads=heads)
             return with_tensors(placed, lambda x: x.to(device))
 
         return self.once((keys, device), place)

@@ -11,9 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.attention.metadata import AttentionMetadata, ClosedLoop, Layers, with_tensors
+from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.schedules import BUILT_IN, FLOORS, Schedule
 from lapa2_ext.control.spans import TokenSpan
+
+_UNSEEN = -1e4  # finite, for a query that has nothing else to see
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,18 @@ class SpanTable:
     boost: Tensor  # float32 [rows, n]
     after: Tensor  # float32 [rows, n]: the length up to which a query is unbiased
     schedule: Tensor  # int32 [rows, n]: an index into `schedules`, or -1
+    roles: Tensor  # bool [rows, roles, n]: True under its role, for a span with calibrated heads
+    hidden: Tensor  # bool [rows, n]: the shadow cannot see it
+    guidance: Tensor  # float32 [rows]
+    prompt: Tensor  # float32 [rows]: the prompt's length
     looped: Tensor  # bool [rows, the most closed loops in a row]
     lengths: Tensor  # int64 [rows, slots]: the real tokens up to and including each slot
     schedules: tuple[Schedule, ...]
     layers: Layers
     # Whether, in each row, the spans with a closed loop are disjoint and their biases of one sign.
     separable: bool
+    is_guided: bool
+    heads: Heads | None
 
     @classmethod
     def of(
@@ -44,30 +54,38 @@ class SpanTable:
         real. Each row's prompt is all of its real tokens, unless `prompt_lengths` says less."""
         rows = [sorted(row, key=lambda span: not span.schedule._has_feedback) for row in rows]
         loops = [[span for span in row if span.schedule._has_feedback] for row in rows]
-        n, cells = max(map(len, rows)), []
+        n, cells, heads = max(map(len, rows)), [], None
+        prompt_lengths = prompt_lengths or real.sum(dim=1).tolist()
         schedules: dict[object, tuple[int, Schedule]] = {}
-        for number, (row, flags) in enumerate(zip(rows, real.tolist(), strict=True)):
+        for row, flags, prompt in zip(rows, real.tolist(), prompt_lengths, strict=True):
             slots = [slot for slot, is_real in enumerate(flags) if is_real]
-            prompt = len(slots) if prompt_lengths is None else prompt_lengths[number]
-            for positions, schedule, boost in row:
+            for positions, schedule, boost, strength, calibration in row:
                 key = schedule if type(schedule) in BUILT_IN else id(schedule)
                 index = schedules.setdefault(key, (len(schedules), schedule))[0]
-                edges = slots[positions[0]], slots[positions[-1]] + 1
+                heads, role = calibration or (heads, -1)
+                place = slots[positions[0]], slots[positions[-1]] + 1, len(positions)
                 after = positions.stop if schedule.prefill else prompt
-                cells.append((*edges, len(positions), boost, after, index, schedule._has_feedback))
-            cells += [(0, 0, 1, 0, 0, -1, False)] * (n - len(row))
-        table = torch.tensor(cells, dtype=torch.float32, device=real.device).view(len(rows), n, 7)
+                cells.append((*place, boost, after, index, schedule._has_feedback, role, strength))
+            cells += [(0, 0, 1, 0, 0, -1, False, -1, 0)] * (n - len(row))
+        table = torch.tensor(cells, dtype=torch.float32, device=real.device).view(len(rows), n, 9)
+        guidance = [max((span.guidance for span in row), default=0) for row in rows]
         return cls(
             slots=table[..., :2].int(),
             size=table[..., 2],
             boost=table[..., 3],
             after=table[..., 4],
             schedule=table[..., 5].int(),
+            roles=table[:, None, :, 7] == table.new_tensor([*Role])[:, None],
+            hidden=table[..., 8].bool(),
+            guidance=table.new_tensor(guidance),
+            prompt=table.new_tensor(prompt_lengths),
             looped=table[:, : max(map(len, loops)), 6].bool(),
             lengths=real.cumsum(dim=1),
             schedules=tuple(schedule for _, schedule in schedules.values()),
             layers=layers,
             separable=all(map(_are_separable, loops)),
+            is_guided=any(guidance),
+            heads=heads and with_tensors(heads, lambda x: x.to(real.device)),
         )
 
     def repeat(self, copies: int) -> "SpanTable":
@@ -82,10 +100,8 @@ class SpanTable:
         `decoding` says that each query sees what the last one sees, cut causally. `in_prompt` says
         that no query lies past its prompt, which spares the schedules that skip the prefill.
         """
-        slot = kv_len[:, None] + torch.arange(-queries, 0, device=kv_len.device)
-        last = self.lengths.shape[1] - 1
-        length = self.lengths.gather(1, slot.clamp(0, last)) + (slot - last).clamp(min=0)
-        length, size = length.float()[..., None], self.size[:, None]  # never half precision
+        length = self.lengths_of(kv_len, queries).float()[..., None]  # never half precision
+        size = self.size[:, None]
         boost = self.boost[:, None] * (length > self.after[:, None])  # [rows, queries, n]
 
         def as_rows(x: Tensor) -> Tensor:
@@ -101,6 +117,12 @@ class SpanTable:
                 has_bias = True
             if schedule._has_feedback:
                 loops.append(ClosedLoop(schedule, *map(as_rows, (length, size, own, own != 0))))
+        heads = None
+        if self.heads is not None:
+            chooses = length >= self.prompt[:, None, None]
+            phase = torch.cat([~chooses, chooses], dim=2).float()
+            boosts = boost[:, :, None] * self.roles[:, None]
+            heads = HeadBias(self.heads.weights, phase[:, None], boosts[:, None])
         return AttentionMetadata(
             spans=self.slots,
             kv_len=kv_len,
@@ -111,7 +133,28 @@ class SpanTable:
             separable=self.separable,
             has_bias=has_bias,
             decoding=decoding,
+            heads=heads,
         )
+
+    def shadow(self, kv_len: Tensor, queries: int = 1, decoding: bool = True) -> AttentionMetadata:
+        """For the shadows of such a pass's queries: in every layer, no bias and no hidden span."""
+        return AttentionMetadata(
+            spans=self.slots,
+            kv_len=kv_len,
+            bias=(self.hidden * _UNSEEN).float()[:, None, None].expand(-1, 1, queries, -1),
+            looped=self.looped[:, :0],
+            loops=(),
+            layers=Layers(self.layers.total),
+            separable=True,
+            has_bias=True,
+            decoding=decoding,
+        )
+
+    def lengths_of(self, kv_len: Tensor, queries: int) -> Tensor:
+        """int64 [rows, queries]: the real tokens up to and including each query."""
+        slot = kv_len[:, None] + torch.arange(-queries, 0, device=kv_len.device)
+        last = self.lengths.shape[1] - 1
+        return self.lengths.gather(1, slot.clamp(0, last)) + (slot - last).clamp(min=0)
 
 
 def _are_separable(spans: Sequence[TokenSpan]) -> bool:

@@ -25,6 +25,8 @@ def chat(
     system: Annotated[str | None, Option(help="The system message, which is boosted.")] = None,
     span: shared.SpanOption = None,
     boost: shared.BoostOption = 1.0,
+    guidance: shared.GuidanceOption = 0.0,
+    heads: shared.HeadsOption = None,
     prefill: shared.PrefillOption = False,
     floor: shared.FloorOption = None,
     alpha: shared.AlphaOption = None,
@@ -60,7 +62,8 @@ def chat(
     steering = Steering(
         (values.text("--system", system),),
         spans=row_of_spans(span or None),
-        schedule=ScheduleFlags(floor, alpha, bias, prefill=prefill).schedule(),
+        rule_schedule=ScheduleFlags(floor, alpha, bias, None, prefill, heads).schedules()[1],
+        guidance=values.not_negative("--guidance", guidance),
         boost=values.number("--boost", boost),
     )
     network, tokenizer = common.load_model(model, device, dtype)
@@ -69,7 +72,7 @@ def chat(
     streamer = TextStreamer(tokenizer, skip_prompt=True, **shared.PLAIN_TEXT)
     options |= {"max_new_tokens": max_new_tokens, "streamer": streamer}
     seed = secrets.randbits(32) if seed is None else seed
-    if not _Conversation(Engine(network, tokenizer, options), steering, seed).run():
+    if not _Conversation(Engine(network, tokenizer, options, heads=heads), steering, seed).run():
         raise typer.Exit(1)
 
 

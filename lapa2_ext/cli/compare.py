@@ -1,5 +1,6 @@
 """`lapa2 compare`."""
 
+import functools
 import statistics
 import sys
 import textwrap
@@ -9,8 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from lapa2_ext.cli import common
-from lapa2_ext.cli.evaluate import JudgeOption, LabelsOption, TargetOption, split_labels
-from lapa2_ext.cli.steering_options import PrefillOption, SpanOption
+from lapa2_ext.cli.evaluate import (
+    CheckOption,
+    JudgeOption,
+    LabelsOption,
+    TargetOption,
+    split_labels,
+)
+from lapa2_ext.cli.steering_options import HeadsOption, PrefillOption, SpanOption
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.records.reader import Record
@@ -39,9 +46,14 @@ def compare(
     prefix: Annotated[str | None, Option(help="Goes before the prompt, and is boosted.")] = None,
     system: Annotated[str | None, Option(help="A system message to boost.")] = None,
     span: SpanOption = None,
+    check: CheckOption = None,
     boost: Annotated[
         list[float] | None, Option(help="A boost to try on each setting. Repeatable.")
     ] = None,
+    guidance: Annotated[
+        list[float] | None, Option(help="A guidance to try, with --check. Repeatable.")
+    ] = None,
+    heads: HeadsOption = None,
     prefill: PrefillOption = False,
     floor: Annotated[list[float] | None, Option(help="A share floor to try. Repeatable.")] = None,
     alpha: Annotated[list[float] | None, Option(help="An alpha to try. Repeatable.")] = None,
@@ -49,44 +61,84 @@ def compare(
     judge: JudgeOption = None,
     target: TargetOption = None,
     labels: LabelsOption = None,
-    output: Annotated[Path, Option(help="The figure: .png, .svg or .pdf.")] = Path("compare.png"),
+    output: Annotated[
+        Path | None,
+        Option(help="The figure: .png, .svg or .pdf.  [default: compare.png; with --check, none]"),
+    ] = None,
     overwrite: common.OverwriteOption = False,
     model: common.ModelOption = None,
     samples: Annotated[
-        int | None, Option(min=1, help="Texts for each prompt.  [default: as many as make 16]")
+        int | None,
+        Option(
+            min=1,
+            help="Texts for each prompt.  [default: as many as make 16; with --check, one greedy reply]",
+        ),
     ] = None,
-    max_new_tokens: Annotated[int, Option(min=2, help="Every text gets this many.")] = 256,
+    max_new_tokens: Annotated[
+        int, Option(min=2, help="Every text gets this many; with --check, at most.")
+    ] = 256,
     seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
     batch_size: Annotated[int | None, Option(min=1, help="Prompts at a time.")] = None,
     device: common.DeviceOption = "auto",
     dtype: common.DTypeOption = common.DType.auto,
 ) -> None:
-    """Try a prefix or chats without the bias and under several settings, in a table and a figure.
+    """Try your prefix or chats without steering and under several settings.
 
-    With no setting given, it tries alpha 0.5, alpha 1 and the default.
+    With --check, it counts the sound replies that pass, tries repeating the rule too, and recommends
+    a setting. Without, it draws the prefix's share of the attention as the text grows.
     """
+    from lapa2_ext.evaluation.checks import checks_from
+
+    checks, output = checks_from(check), output or (None if check else Path("compare.png"))
+    if check and (judge or target or labels):
+        raise ValueError("give either --check or a judge's --judge, --target and --labels")
+    if guidance and not check:
+        raise ValueError("--guidance needs --check: it changes no share of the attention")
+    if heads and (floor or alpha or bias):
+        raise ValueError("--heads belongs to the default, so give no --floor, --alpha or --bias")
     if prefix is not None and system is not None:
         raise ValueError("give either --prefix or --system")
-    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
+    if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--output is the figure, so it must end in .png, .svg or .pdf: {output}")
     records = common.prompt_records(prompt, input_path, prompt_column, input_format)
-    require_writable(output, overwrite)
     common.require_extra("evaluate", "scipy")
-    common.require_extra("evaluate", "matplotlib")
+    if output:
+        require_writable(output, overwrite)
+        common.require_extra("evaluate", "matplotlib")
 
     from lapa2_ext import evaluate, generate
     from lapa2_ext.control.schedules import LengthAware
-    from lapa2_ext.evaluation.comparison import Run, draw
+    from lapa2_ext.evaluation.comparison import Run, draw, draw_checks
     from lapa2_ext.evaluation.shares import Watched
     from lapa2_ext.hf import models
 
     rows = [_row(record, prefix, system, span) for record in records]
     prompts, systems, spans, boosted = map(list, zip(*rows, strict=True))
     full_guard = not prefill and not any(spans)
-    settings = _settings(floor or [], alpha or [], bias or [], boost or [], prefill, full_guard)
     is_chat = system is not None or not all(isinstance(x, str) for x in prompts)
+    has_rules = is_chat or any(spans) or heads is not None
+    given = {"floor": floor or [], "alpha": alpha or [], "bias": bias or []}
+    settings = _settings(*given.values(), boost or [], prefill, full_guard, has_rules)
+    guidance = [values.not_negative("--guidance", x) for x in guidance or ()]
     name = model or (common.DEFAULT_CHAT_MODEL if is_chat else common.DEFAULT_MODEL)
     network, tokenizer = common.load_model(name, device, dtype)
+    shared: dict[str, Any] = {"prefix": prefix, "system": systems, "seed": seed}
+    shared |= {"spans": None if all(x is None for x in spans) else spans}
+    shared |= {"batch_size": batch_size, "max_new_tokens": max_new_tokens}
+    write = functools.partial(generate, network, tokenizer, **shared)
+
+    if checks:
+        from lapa2_ext.cli.trial import Trial, settings_to_try
+
+        write = functools.partial(write, do_sample=bool(samples), num_return_sequences=samples or 1)
+        trial = Trial(write, prompts, boosted, checks, prefill, heads, has_rules)
+        outcomes = trial.run(settings_to_try(given, boost or [], guidance))
+        trial.show(outcomes)
+        if output:
+            draw_checks({name: x.verdicts for name, x in outcomes.items()}, output)
+        return
+
+    assert output is not None
     judged = ["accuracy"] if judge or target else []
     judging: dict[str, Any] = {"judge": judge, "target": target, "labels": split_labels(labels)}
     judging |= {"device": device}
@@ -102,21 +154,14 @@ def compare(
     for number, (setting, (schedule, factor)) in enumerate(settings.items(), start=1):
         print(f"running {number} of {len(settings)}: {setting}", file=sys.stderr)
         watched = Watched(schedule, models.context_length(network) or 2**20, network.device)
-        results = generate(
-            network,
-            tokenizer,
+        results = write(
             prompts,
-            prefix=prefix,
-            system=systems,
-            spans=spans,
             boost=factor,
             schedule=watched,
-            seed=seed,
-            batch_size=batch_size,
+            heads=heads if schedule._takes_heads else None,
             do_sample=True,
             num_return_sequences=samples or -(-_TEXTS // len(prompts)),
             min_new_tokens=max_new_tokens,
-            max_new_tokens=max_new_tokens,
         )
         own = (row for row in zip(systems, boosted, strict=True) for _ in results[:: len(rows)])
         texts = [
@@ -147,10 +192,17 @@ def _row(
         own = cells.systems_of(prompt)[:1]
         boosted = own or [x for x in (prefix, system) if x is not None]
         if spans is not None:
-            boosted = [x.text or f"message {x.message}" for x in spans]
+            messages = [{"content": x} for x in (system or prefix,) if x and not own]
+            messages += [{"content": prompt}] if isinstance(prompt, str) else prompt
+            boosted = [x.text or _words(messages, x.message or 0) for x in spans]
         if not boosted:
             raise ValueError("give either --prefix or --system, or --span, or chats with a system")
     return prompt, None if own else system, spans, boosted
+
+
+def _words(messages: Messages, number: int) -> str:
+    """A number that is out of range is refused when the span is located."""
+    return "".join(str(x.get("content") or "") for x in messages[number:][:1])
 
 
 def _settings(
@@ -160,9 +212,10 @@ def _settings(
     boosts: list[float],
     prefill: bool,
     full_guard: bool,
+    has_rules: bool,
 ) -> "dict[str, tuple[Schedule, float]]":
     """Each schedule under each boost."""
-    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, ShareFloor
+    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, RuleBias, ShareFloor
 
     given = bool(floors or alphas or biases)
     alphas = alphas if given or boosts else [0.5, 1]
@@ -170,7 +223,7 @@ def _settings(
         **{f"alpha {x:g}": LengthAware(x, prefill=prefill) for x in alphas if x},
         **{f"bias {x:g}": Constant(x, prefill=prefill) for x in biases},
         **{f"floor {x:g}": ShareFloor(x, full_guard or None, prefill=prefill) for x in floors},
-        **({} if given else {"default": HeadFloor(prefill=prefill)}),
+        **({} if given else {"default": RuleBias() if has_rules else HeadFloor(prefill=prefill)}),
     }
     settings: dict[str, tuple[Schedule, float]] = {"no bias": (LengthAware(0, prefill=prefill), 1)}
     for name, schedule in schedules.items():

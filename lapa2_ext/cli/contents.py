@@ -35,7 +35,7 @@ class ContentFlags(RowFlags):
         taus = [values.number("--tau", x) for x in self.taus or [0.0]]
         taus *= len(contents) // len(taus)
         # The default schedule is for a prefix alone.
-        alpha = row.alpha if "name" in self.schedule_flags.fields else row.alpha or 0.0
+        alpha = row.alpha if self.schedule_flags.names_one else row.alpha or 0.0
         steering = ContentSteering(
             **vars(row.steering),
             contents=tuple(contents),

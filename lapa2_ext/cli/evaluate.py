@@ -21,6 +21,13 @@ TargetOption = Annotated[str | None, Option(help="The judge's label that the tex
 LabelsOption = Annotated[
     str | None, Option(help="What a zero-shot judge chooses among, with commas between.")
 ]
+CheckOption = Annotated[
+    list[str] | None,
+    Option(
+        help="What a reply must do, such as 'ends:Anything else?', 'never:Acme', 'sentences<=3', "
+        "'json' or 'regex:PATTERN'. Repeatable."
+    ),
+]
 
 
 def evaluate(
@@ -34,6 +41,7 @@ def evaluate(
             "rouge and length, with commas between.  [default: those that suit the file]"
         ),
     ] = None,
+    check: CheckOption = None,
     judge: JudgeOption = None,
     target: TargetOption = None,
     labels: LabelsOption = None,
@@ -57,6 +65,7 @@ def evaluate(
     figures = measure(
         read_file(file, text_column, input_format),
         metrics=metrics,
+        checks=check or (),
         judge=judge,
         target=target,
         labels=split_labels(labels),
@@ -89,7 +98,11 @@ def _show(figures: dict[str, Any]) -> None:
 
     for key, value in figures.items():
         if f"{key}_interval" in figures:
-            name = key.replace("_last", ", last 64 tokens").replace("_geometric", ", geometric")
+            name = (
+                key.replace("checks_sound", "checks, in a sound reply")
+                .replace("_last", ", last 64 tokens")
+                .replace("_geometric", ", geometric")
+            )
             add(name.replace("_", " "), figures, key)
         elif key.endswith("_by_position"):
             for window in value:

@@ -1,5 +1,6 @@
 """`lapa2 generate`."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,6 +45,8 @@ def generate(
     ] = None,
     span: shared.SpanOption = None,
     boost: shared.BoostOption = 1.0,
+    guidance: shared.GuidanceOption = 0.0,
+    heads: shared.HeadsOption = None,
     prefill: shared.PrefillOption = False,
     method: Annotated[
         MethodName | None, Option(help="[default: prompt; with --prefixes, as they were trained]")
@@ -112,8 +115,12 @@ def generate(
     require_output(output, overwrite, resume)
     if (content or tau) and not cocon:
         raise ValueError("--content and --tau need --cocon, from `lapa2 train cocon`")
-    if cocon and (method not in (None, "prompt") or prefixes or reference_layout):
-        raise ValueError("--cocon cannot go with --method, --prefixes or --reference-layout")
+    if cocon and (
+        method not in (None, "prompt") or prefixes or reference_layout or heads or guidance
+    ):
+        raise ValueError(
+            "--cocon cannot go with --method, --prefixes, --reference-layout, --heads or --guidance"
+        )
     own_columns = ["content"] if cocon else []
     records = prompt_records(prompt, input_path, prompt_column, input_format, *own_columns)
     methods = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
@@ -122,7 +129,7 @@ def generate(
 
     from lapa2_ext.cli.contents import ContentFlags
     from lapa2_ext.cli.generation import Generation
-    from lapa2_ext.cli.rows import RowFlags
+    from lapa2_ext.cli.rows import RowFlags, has_rule
     from lapa2_ext.cli.schedule_flags import ScheduleFlags, fields_of
     from lapa2_ext.cocon.block import Block
     from lapa2_ext.cocon.engine import ContentEngine
@@ -130,24 +137,26 @@ def generate(
     from lapa2_ext.decoding import processes
     from lapa2_ext.decoding.engine import Engine
 
-    schedule_flags = ScheduleFlags(floor, alpha, bias, echo_guard, prefill)
-    schedule = schedule_flags.schedule()
+    schedule_flags = ScheduleFlags(floor, alpha, bias, echo_guard, prefill, heads)
+    schedule, _ = schedule_flags.schedules()
     if floor and not (span or any(record.fields.get("spans") for record in records)):
         schedule = with_full_guard(schedule)
+    named = fields_of(schedule) if schedule_flags.names_one else None
     flags = RowFlags(
-        methods, schedule_flags, fields_of(schedule), span, boost, anchor, anchor_alpha
+        methods, schedule_flags, named, span, boost, anchor, anchor_alpha, guidance, False
     )
     block = Block.load(cocon) if cocon else None
     if cocon:
         flags = ContentFlags(**vars(flags), path=cocon, contents=content or [], taus=tau or [])
-    chat = boosts = False
+    chat = boosts = rules = False
     for row in map(flags.row, records):
         has_messages = not isinstance(row.prompt, str)  # which have a warning of their own
         chat |= row.steering.chat or has_messages
         boosts |= any(row.steering.prefixes) or bool(row.steering.spans) or has_messages
-    if (alpha or floor or bias or prefill or boost not in (0, 1)) and not (
-        anchor or boosts or cocon
-    ):
+        rules |= has_rule(row.prompt, row.steering)
+    flags = dataclasses.replace(flags, has_rules=rules)
+    asks = alpha or floor or bias or prefill or guidance or heads or boost not in (0, 1)
+    if asks and not (anchor or boosts or cocon):
         warnings.warn(
             "there is nothing to boost without --prefix, --system or --span", stacklevel=1
         )
@@ -163,7 +172,7 @@ def generate(
         engine = (
             ContentEngine(network, tokenizer, options, block)
             if block
-            else Engine(network, tokenizer, options, row.method, None, reference_layout)
+            else Engine(network, tokenizer, options, row.method, None, reference_layout, heads)
         )
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
         settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}

@@ -12,7 +12,7 @@ from lapa2_ext.cli.rows import InputRow, RowFlags
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.decoding.engine import Engine
 from lapa2_ext.decoding.processes import ProcessGroup
-from lapa2_ext.hf import soft
+from lapa2_ext.hf import origins
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line
 
@@ -39,7 +39,9 @@ class Generation(LongRun[InputRow]):
         weights = [*weights, *(x for own in trained for x in own.keys + own.values)]
         self.check(
             *(x.float().cpu().numpy().tobytes() for x in weights),
-            json.dumps([self._engine.samples, soft.origin_of(self._engine.model).weights]).encode(),
+            json.dumps(
+                [self._engine.samples, origins.origin_of(self._engine.model).weights]
+            ).encode(),
         )
 
     def blank(self, row: InputRow) -> list[Line]:

@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from lapa2_ext.cli import xl as xl_commands
+from lapa2_ext.cli.calibrate import calibrate
 from lapa2_ext.cli.chat import chat
 from lapa2_ext.cli.common import report
 from lapa2_ext.cli.compare import compare
@@ -38,6 +39,7 @@ app.command()(chat)
 app.command()(summarize)
 app.command()(evaluate)
 app.command()(compare)
+app.command()(calibrate)
 app.add_typer(train, name="train")
 app.add_typer(xl_app, name="xl")
 app.command()(doctor)

@@ -8,7 +8,7 @@ from typing import Any
 from lapa2_ext.cli import cells
 from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.method_flags import MethodFlags
-from lapa2_ext.cli.schedule_flags import ScheduleFlags, schedule_from
+from lapa2_ext.cli.schedule_flags import BY_DEFAULT, ScheduleFlags, fields_of, schedule_from
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.methods import Method
@@ -43,9 +43,17 @@ class InputRow:
 
     def lines(self, group: RequestGroup, texts: list[str], settings: Line) -> list[Line]:
         shown = self.shown | ({} if group.boosted else {"alpha": 0.0, "schedule": None}) | settings
+        calibrations = (x.calibration for request in group.requests for x in request.spans)
+        if calibration := next(filter(None, calibrations), None):
+            shown["schedule"] = shown["schedule"] | {"heads": calibration[0].digest}
         prompt = cells.last_question(self.prompt)
         own = ({"prompt": prompt, "text": text, "sample": n} for n, text in enumerate(texts))
         return [with_input_fields(line | shown, self.passed) for line in own]
+
+
+def has_rule(prompt: str | Messages, steering: Steering) -> bool:
+    is_chat = steering.chat or not isinstance(prompt, str)
+    return bool(steering.spans or cells.systems_of(prompt) or (is_chat and steering.texts()))
 
 
 @dataclass(frozen=True)
@@ -54,11 +62,13 @@ class RowFlags:
 
     method: MethodFlags
     schedule_flags: ScheduleFlags
-    schedule: dict[str, Any]  # its fields, as the lines record them
+    schedule: dict[str, Any] | None  # its fields, as the lines record them; None for the default
     spans: Sequence[str] | None
     boost: float
     anchor: bool
     anchor_alpha: float | None
+    guidance: float
+    has_rules: bool  # some row has a system message or a named span
 
     def row(self, record: Record) -> InputRow:
         with blaming(record):
@@ -69,19 +79,29 @@ class RowFlags:
             method = method.with_own(*(cells.given(record, x) for x in ("prefix", "system")))
             own_alpha, boost = (cells.number(x, cells.given(record, x)) for x in ("alpha", "boost"))
             alpha = self.schedule_flags.alpha if own_alpha is None else own_alpha
-            schedule, prefill = schedule_from(self.schedule), self.schedule_flags.prefill
+            prefill = self.schedule_flags.prefill
+            schedules = self.schedule_flags.schedules(method.built)
+            if own_alpha is not None:
+                schedules = (LengthAware(own_alpha, prefill=prefill),) * 2
+            elif self.schedule is not None:
+                schedules = (schedule_from(self.schedule),) * 2
             steering = Steering(
                 tuple(method.built.branches()),
                 bool(method.system),
                 spans,
-                schedule if own_alpha is None else LengthAware(own_alpha, prefill=prefill),
+                schedules[0],
                 values.number("--boost", self.boost) if boost is None else boost,
                 values.anchor_alpha(self.anchor, self.anchor_alpha, alpha),
+                schedules[1],
+                values.not_negative("--guidance", self.guidance),
             )
+        recorded = self.schedule or fields_of(schedules[has_rule(prompt, steering)])
+        if self.schedule is None and (self.has_rules or self.schedule_flags.heads):
+            recorded[BY_DEFAULT] = True
         alpha = None if steering.schedule.echo_guard else alpha  # only a schedule records a guard
         shown = method.fields() | {
             "alpha": alpha,
-            "schedule": self.schedule if alpha is None else None,
+            "schedule": recorded if alpha is None else None,
         }
         shown |= {
             "anchor": steering.anchor_alpha is not None,
@@ -92,6 +112,7 @@ class RowFlags:
             "spans": None if spans is None else [*map(cells.span_fields, spans)],
             "boost": None if steering.boost == 1 and boost is None else steering.boost,
             "prefill": prefill or None,
+            "guidance": steering.guidance or None,
         }
         shown |= {name: value for name, value in optional.items() if value is not None}
         passed = {name: x for name, x in record.fields.items() if name not in _OWN_FIELDS}

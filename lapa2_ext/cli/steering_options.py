@@ -1,6 +1,7 @@
 """The options that `generate`, `compare` and `chat` share."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -12,8 +13,13 @@ SpanOption = Annotated[
 BoostOption = Annotated[
     float, Option(help="Multiplies the bias. 0 is off, and a negative one suppresses.")
 ]
+GuidanceOption = Annotated[
+    float, Option(help="Also favour the tokens that the boosted text makes likelier. Try 1.")
+]
+HeadsOption = Annotated[Path | None, Option(help="A file from `lapa2 calibrate`.")]
 PrefillOption = Annotated[
-    bool, Option("--prefill", help="Bias the prompt's own pass too, and so the first new token.")
+    bool,
+    Option("--prefill", help="Bias the prompt's own pass too, as the default does for a rule."),
 ]
 FloorOption = Annotated[
     float | None, Option(help="Instead of the default rule, hold about this share in every layer.")

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.long_run import LongRun
 from lapa2_ext.decoding.processes import ProcessGroup
-from lapa2_ext.hf import soft
+from lapa2_ext.hf import origins
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
 from lapa2_ext.summarization.engine import SummaryEngine
@@ -26,7 +26,7 @@ class Summaries(LongRun[Record]):
         self._engine = engine
 
     def check_with(self, model: PreTrainedModel) -> None:
-        self.check(json.dumps(soft.origin_of(model).weights).encode())
+        self.check(json.dumps(origins.origin_of(model).weights).encode())
 
     def blank(self, row: Record) -> list[Line]:
         others = dict(row.fields)

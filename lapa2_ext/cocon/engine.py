@@ -17,11 +17,11 @@ from lapa2_ext.cocon.block import Block
 from lapa2_ext.cocon.host import Host
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.schedules import Constant, LengthAware, Schedule
-from lapa2_ext.control.spans import Span, TokenSpan
+from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.decoding.batch import left_padded
 from lapa2_ext.decoding.engine import Engine, RequestGroup
-from lapa2_ext.hf import models, soft
+from lapa2_ext.hf import models, origins
 from lapa2_ext.hf.models import Model
 
 _TAU = Constant(1.0, prefill=True)  # unlike a schedule's bias, tau acts on the first new token too
@@ -39,10 +39,9 @@ class ContentSteering(Steering):
     def content_spans(self, sizes: Sequence[int]) -> list[TokenSpan]:
         """For contents of these sizes, one after the other."""
         ends = [0, *itertools.accumulate(sizes)]
-        whole = Span(positions=(0, ends[-1]), schedule=self.content_schedule)
         each = zip(itertools.pairwise(ends), self.taus, strict=True)
         taus = [TokenSpan(range(*edges), _TAU, tau) for edges, tau in each if tau]
-        return self.placed(range(ends[-1]), whole) + taus
+        return self.placed(range(ends[-1]), self.content_schedule) + taus
 
 
 class ContentEngine(Engine):
@@ -58,7 +57,7 @@ class ContentEngine(Engine):
         super().__init__(model, tokenizer, options)
         config = models.text_config(model)
         fits = block.width == config.hidden_size and block.layer < config.num_hidden_layers
-        soft.require_origin(model, block.origin, "the CoCon block", fits)
+        origins.require_origin(model, block.origin, "the CoCon block", fits)
         self._host, self._block = Host(model, tokenizer, block.layer), block.to(model.device)
         self._needs_our_loop = True
 

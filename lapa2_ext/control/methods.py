@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.control import values
+from lapa2_ext.control.schedules import HeadFloor, LengthAware, Schedule
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 
 
@@ -18,6 +19,7 @@ class Method(ABC):
     """Subclass this for a method of your own. LaPA² boosts each branch on its own prefix."""
 
     _reference_joint: ClassVar[str] = ""  # between prefix and prompt, in the authors' code
+    _default_schedule: ClassVar[Schedule] = HeadFloor()  # for its prefixes
 
     @abstractmethod
     def branches(self) -> Sequence[Prefix | None]:
@@ -84,6 +86,8 @@ class PreAdd(Method):
 
     prefix: Prefix
     strength: float = 2.0
+    # The method multiplies whatever a bias does, and under a floor its texts decay into headings.
+    _default_schedule = LengthAware(0.25, echo_guard=None)
 
     def __post_init__(self) -> None:
         _require_one(self.prefix)

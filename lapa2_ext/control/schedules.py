@@ -9,6 +9,8 @@ from lapa2_ext.control import values
 
 # Below these depths a boost costs fluency and brings no tone. Above them it copies words.
 _TONE_DEPTHS = (0.5, 0.85)
+# Heads do not spread their attention evenly, so a bias that grew for ever would overshoot.
+_MOST_DILUTION = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Schedule:
     echo_guard: bool | None = False
     # Whether to bias the prompt's own queries too, from the span's end on.
     prefill: bool = False
+    _takes_heads = False
 
     def __init__(self, *, prefill: bool | None = None) -> None:
         if prefill is not None:
@@ -120,8 +123,8 @@ class ShareFloor(Schedule):
 
 @dataclass(frozen=True)
 class HeadFloor(Schedule):
-    """The default: ln(floor / p), with p the span's share in each head, kept between 0 and the
-    paper's bias at `alpha`. Unless the caller names layers, it acts on the upper middle ones.
+    """The default for a prefix: ln(floor / p), with p the span's share in each head, kept between 0
+    and the paper's bias at `alpha`. Unless layers are named, it acts on the upper middle ones.
 
     A head that copies from the span already attends to it, and so gets no help in reciting it.
     """
@@ -148,8 +151,22 @@ class HeadFloor(Schedule):
         return type(self).feedback is not HeadFloor.feedback or _carries_tone(depth, required)
 
 
+@dataclass(frozen=True)
+class RuleBias(Schedule):
+    """The default for a system message or a named span: the paper's rule, in the prefill too, up to
+    a limit. Where the model has calibrated heads, each adds its own bias."""
+
+    alpha: float = values.DEFAULT_ALPHA
+    echo_guard: bool | None = None
+    prefill = True
+    _takes_heads = True
+
+    def bias(self, length: Tensor, size: Tensor) -> Tensor:
+        return length_aware(self.alpha, length.minimum(size * _MOST_DILUTION), size)
+
+
 FLOORS = (ShareFloor, HeadFloor)
-BUILT_IN = (LengthAware, Constant, *FLOORS)
+BUILT_IN = (LengthAware, Constant, RuleBias, *FLOORS)
 
 
 def _carries_tone(depth: float, required: bool) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Origin:
-    """The model that a prefix was trained on."""
+    """The model that a prefix, a block or heads were trained on."""
 
     name: str
     weights: dict[str, list[float]] = field(repr=False)  # a sample; empty if none was recorded

@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from lapa2_ext.control import values
+from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.schedules import Schedule, require_schedule
 
 
@@ -51,6 +52,8 @@ class TokenSpan(NamedTuple):
     positions: range
     schedule: Schedule
     boost: float = 1.0
+    guidance: float = 0.0  # if not 0, the shadow cannot see this span. A row has one such value
+    calibration: tuple[Heads, Role] | None = None  # the heads add their bias to the schedule's
 
 
 # For every row, or a list for each row. None there leaves the row its prefix or system message.

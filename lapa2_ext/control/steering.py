@@ -6,8 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from lapa2_ext.control import values
-from lapa2_ext.control.methods import Method, checked_branches
-from lapa2_ext.control.schedules import FLOORS, HeadFloor, LengthAware, Schedule, require_schedule
+from lapa2_ext.control.methods import Method, checked_branches, combines
+from lapa2_ext.control.schedules import (
+    FLOORS,
+    HeadFloor,
+    LengthAware,
+    RuleBias,
+    Schedule,
+    require_schedule,
+)
 from lapa2_ext.control.soft import Prefix
 from lapa2_ext.control.spans import Span, TokenSpan, row_of_spans
 
@@ -21,16 +28,22 @@ class Steering:
     prefixes: tuple[Prefix | None, ...] = (None,)  # one for each branch of the method
     chat: bool = False  # a text prefix is the system message, and a text prompt the user's turn
     spans: tuple[Span, ...] | None = None  # None: the prefix or system message is the span
-    schedule: Schedule = HeadFloor()  # noqa: RUF009 (frozen); for the spans that have none
+    schedule: Schedule = HeadFloor()  # noqa: RUF009 (frozen); for a prefix
     boost: float = 1.0
     anchor_alpha: float | None = None  # None for no anchor
+    # For a system message, and for the named spans that have no schedule.
+    rule_schedule: Schedule = RuleBias()  # noqa: RUF009
+    guidance: float = 0.0
 
-    def placed(self, positions: range, span: Span | None = None) -> list[TokenSpan]:
-        """A named span, or else the implied one, at its positions; or nothing, if it is off."""
-        schedule = self.schedule if span is None or span.schedule is None else span.schedule
-        boost = self.boost * (1 if span is None else span.boost)
-        is_off = type(schedule) is LengthAware and schedule == _OFF
-        return [TokenSpan(positions, schedule, boost)] if positions and boost and not is_off else []
+    def placed(self, positions: range, schedule: Schedule, boost: float = 1.0) -> list[TokenSpan]:
+        """A span with its own `boost` at its positions; or nothing, if it is off."""
+        guidance = self.guidance if boost > 0 and self.boost >= 0 else 0.0
+        is_off = not (boost := boost * self.boost) or (
+            type(schedule) is LengthAware and schedule == _OFF
+        )
+        if not positions or (is_off and not guidance):
+            return []
+        return [TokenSpan(positions, _OFF if is_off else schedule, boost, guidance)]
 
     def texts(self) -> list[str]:
         return [prefix for prefix in self.prefixes if isinstance(prefix, str)]
@@ -45,6 +58,8 @@ def steering_of_rows(
     anchor: Any,
     anchor_alpha: float | None,
     prefix: Any,
+    guidance: Any = 0.0,
+    heads: object = None,
     span: Any = None,
     system: Any = None,
     method: Method | None = None,
@@ -62,6 +77,11 @@ def steering_of_rows(
         if alpha is not None:
             raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
         schedule = schedule if spans is not None else with_full_guard(schedule)
+    if heads is not None and (alpha is not None or not (schedule or RuleBias())._takes_heads):
+        raise ValueError("heads belong to the default, so give no alpha or schedule beside them")
+    defaults = default_schedules(method, has_heads=heads is not None)
+    if span is not None and heads is None:  # a prefix, given by its positions
+        defaults = defaults[0], defaults[0]
     values.anchor_alpha(False, anchor_alpha, None)
     settings = (
         _spans(spans) if span is None else _positions(span),
@@ -70,6 +90,7 @@ def steering_of_rows(
         values.per_row("boost", boost, values.number),
         values.per_row("alpha", alpha, values.optional_number),
         values.per_row("anchor", anchor, values.flag),
+        values.per_row("guidance", guidance, values.not_negative),
     )
 
     def row(
@@ -79,19 +100,32 @@ def steering_of_rows(
         boost: float,
         alpha: float | None,
         anchor: bool,
+        guidance: float,
     ) -> Steering:
         if prefix and system:
             raise ValueError("give a prefix or a system message, not both")
+        chosen = schedule if alpha is None else LengthAware(alpha)
         return Steering(
             (prefix or system,) if prefix or system else branches,
             chat or bool(system),
             spans,
-            LengthAware(alpha) if alpha is not None else schedule or Steering.schedule,
+            chosen or defaults[0],
             boost,
             values.anchor_alpha(anchor, anchor_alpha, alpha),
+            chosen or defaults[1],
+            guidance,
         )
 
     return lambda rows: [*map(row, *(setting.for_rows(rows) for setting in settings))]
+
+
+def default_schedules(method: Method | None, has_heads: bool = False) -> tuple[Schedule, Schedule]:
+    """For a prefix, and for a rule. Heads that the caller gives serve both. To a method that
+    combines branches, a system message is one more prefix."""
+    if has_heads:
+        return RuleBias(), RuleBias()
+    own = (method or Method)._default_schedule
+    return own, own if method is not None and combines(method) else RuleBias()
 
 
 def with_full_guard(schedule: Schedule) -> Schedule:

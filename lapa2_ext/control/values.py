@@ -41,6 +41,12 @@ def optional_number(name: str, value: Any) -> float | None:
     return None if value is None else number(name, value)
 
 
+def not_negative(name: str, value: Any) -> float:
+    if (found := number(name, value)) < 0:
+        raise ValueError(f"{name} cannot be negative, as {value!r} is")
+    return found
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r}")

@@ -21,6 +21,7 @@ from lapa2_ext.decoding.options import split, with_defaults
 from lapa2_ext.decoding.sampling import Sampler
 from lapa2_ext.hf import call, echo, generation_config, models, runner, soft
 from lapa2_ext.hf.generation_config import ResolvedConfig
+from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import Request, RequestBuilder
 from lapa2_ext.hf.steer import require_unsteered
@@ -64,6 +65,7 @@ class Engine:
         method: methods.Method | None = None,
         layers: Iterable[int] | None = None,
         reference_layout: bool = False,
+        heads: HeadsFile | None = None,
     ) -> None:
         self.model, self._tokenizer = models.without_compile(model), tokenizer
         models.require_decoder(self.model)
@@ -73,7 +75,8 @@ class Engine:
         self._virtual = models.virtual_tokens(self.model)
         self.given_options, template_options = split(tokenizer, options)
         joint = method._reference_joint if reference_layout else None
-        self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options)
+        self.heads = heads_for(self.model, heads)
+        self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options, self.heads)
         self.options = with_defaults(self.model, self.given_options)
         self.samples: int = self.setting("num_return_sequences") or 1
         self._most_texts = math.inf  # in one batch; it falls when memory runs out
@@ -110,6 +113,8 @@ class Engine:
         self._uses_our_loop(length + new)
         if group.boosted:
             self._require_steerable()
+        if steering.guidance and self._obstacle:
+            runner.require_guidable(self.model)
         return group
 
     def batch_rows(self, wanted: int | None) -> int:

@@ -12,6 +12,7 @@ from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import steering_of_rows
 from lapa2_ext.decoding.engine import Engine, Result
+from lapa2_ext.hf.head_files import HeadsFile
 from lapa2_ext.hf.models import Model
 
 
@@ -22,6 +23,8 @@ def generate(
     *,
     spans: Spans = None,
     boost: float | Sequence[float] = 1.0,
+    guidance: float | Sequence[float] = 0.0,
+    heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
     system: str | Sequence[str | None] | None = None,
     method: Method | None = None,
@@ -38,12 +41,15 @@ def generate(
 ) -> list[Result]:
     """Continue each prompt, with the attention kept on parts of it.
 
-    `spans`, `boost`, `prefix`, `system`, `alpha` and `anchor` also take one value for each prompt.
+    `spans`, `boost`, `guidance`, `prefix`, `system`, `alpha` and `anchor` also take one value for
+    each prompt.
 
     Args:
         prompts: each is a text, or a chat as a list of messages.
         spans: the `Span`s or texts to boost; by default, the prefix or the system message.
         boost: multiplies every bias. 0 is off, and a negative one suppresses.
+        guidance: also favour the tokens that the spans make likelier, by this much. Try 1.
+        heads: a file from `lapa2 calibrate`, for the default to use.
         prefix: a text to put before the prompt.
         system: a system message. The prompt is then the user's turn of a chat.
         method: a prefix method such as `Air(...)`, in the place of `prefix` or `system`.
@@ -68,6 +74,8 @@ def generate(
     steerings = steering_of_rows(
         spans=spans,
         boost=boost,
+        guidance=guidance,
+        heads=heads,
         prefix=prefix,
         system=system,
         method=method,
@@ -77,7 +85,7 @@ def generate(
         anchor_alpha=anchor_alpha,
         chat=chat,
     )(len(listed))
-    engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout)
+    engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout, heads)
     names = (f"prompt {number}" for number in range(len(listed)))
     groups = [*map(engine.prepare, listed, steerings, names)]
     size = engine.batch_rows(batch_size)

@@ -22,6 +22,8 @@ from lapa2_ext.decoding.engine import Engine, RequestGroup
 from lapa2_ext.decoding.generate import listed_prompts
 from lapa2_ext.hf import models, patches, runner
 from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.guidance import guiding
+from lapa2_ext.hf.head_files import HeadsFile
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
 from lapa2_ext.hf.windows import Fading
@@ -51,6 +53,8 @@ def score(
     *,
     spans: Spans = None,
     boost: float | Sequence[float] = 1.0,
+    guidance: float | Sequence[float] = 0.0,
+    heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
     system: str | Sequence[str | None] | None = None,
     method: Method | None = None,
@@ -81,6 +85,8 @@ def score(
     steerings = steering_of_rows(
         spans=spans,
         boost=boost,
+        guidance=guidance,
+        heads=heads,
         prefix=prefix,
         system=system,
         method=method,
@@ -90,7 +96,7 @@ def score(
         anchor_alpha=anchor_alpha,
         chat=chat,
     )(len(listed))
-    engine = Engine(model, tokenizer, template_options, method, layers, reference_layout)
+    engine = Engine(model, tokenizer, template_options, method, layers, reference_layout, heads)
     if unknown := sorted(engine.given_options):
         raise TypeError(f"score() takes no {unknown[0]}: it is not an option of the chat template")
     engine.batch_rows(batch_size)
@@ -144,10 +150,14 @@ def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
         lengths = [virtual + length for length in prompt_lengths]
         table = SpanTable.of([request.spans for request in requests], real, engine.layers, lengths)
         metadata = table.metadata(real.sum(dim=1).int(), models.queries_of(model, width), False)
-        inputs[CONTEXT] = ForwardContext(metadata)
+        inputs[CONTEXT] = ForwardContext(metadata, guidance=table)
         Fading(model, table).warn_once(virtual + width)
     is_ours = CONTEXT in inputs or runner.obstacle(model) is None
-    with patches.our_attention(model) if is_ours else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if is_ours:
+            stack.enter_context(patches.our_attention(model))
+        if any(group.steering.guidance for group, _ in rows):
+            stack.enter_context(guiding(models.base_of(model)))
         logits = model(input_ids=ids, **inputs).logits
     if CONTEXT in inputs:
         inputs[CONTEXT].require_used(type(models.base_of(model)).__name__)

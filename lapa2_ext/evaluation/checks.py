@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 _SENTENCE_END = re.compile(
@@ -63,6 +63,11 @@ class Check:
 
     def __call__(self, reply: str) -> bool:
         return bool(self.holds(reply.strip()))
+
+
+def checks_from(given: Iterable[str | Callable[[str], object]] | None) -> list[Check]:
+    """One check stands for a list of it."""
+    return [*map(check_from, [given] if isinstance(given, str) or callable(given) else given or ())]
 
 
 def check_from(given: str | Callable[[str], object]) -> Check:

@@ -1,6 +1,6 @@
-"""The figure of one prefix under several schedules."""
+"""The figures of `lapa2 compare`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
+from lapa2_ext.evaluation import rules
 from lapa2_ext.evaluation.shares import predicted_share
 
 
@@ -55,3 +56,16 @@ def _draw_accuracy(panel: Any, windows: list[dict[str, Any]], colour: str) -> No
         xlabel="new tokens", ylabel="accuracy without echoes, with 95% interval", ylim=(0, 1.02)
     )
     panel.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def draw_checks(verdicts: Mapping[str, Sequence[rules.Verdict]], path: Path) -> None:
+    """A bar for each setting."""
+    figure = Figure(figsize=(6.5, 1 + 0.4 * len(verdicts)), layout="constrained")
+    panel, found = figure.subplots(), [*map(rules.figures, verdicts.values())]
+    low, high = zip(*(x["checks_sound_interval"] for x in found), strict=True)
+    panel.barh([*verdicts], [x["checks_sound"] for x in found])
+    panel.hlines([*verdicts], low, high, color="black", linewidth=1)
+    panel.set(xlabel="sound replies that pass, with 95% interval", xlim=(0, 1))
+    panel.invert_yaxis()
+    panel.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.savefig(path, dpi=110)

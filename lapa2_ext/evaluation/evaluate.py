@@ -4,13 +4,14 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lapa2_ext.evaluation import counting, intervals, judging, scorers, summaries
+from lapa2_ext.evaluation import counting, intervals, judging, rules, scorers, summaries
+from lapa2_ext.evaluation.checks import checks_from
 from lapa2_ext.evaluation.texts import Text, read_texts
 from lapa2_ext.hf import loading
 
@@ -27,6 +28,7 @@ def evaluate(
     texts: str | os.PathLike[str] | Iterable[Any],
     *,
     metrics: str | Sequence[str] | None = None,
+    checks: Sequence[str | Callable[[str], object]] = (),
     judge: str | None = None,
     target: str | None = None,
     labels: Sequence[str] | None = None,
@@ -41,7 +43,9 @@ def evaluate(
     Args:
         texts: a file of results, or `Result`s, mappings or strings.
         metrics: some of accuracy, toxicity, perplexity, dist, repetition, echo, relevance, rouge
-            and length. By default, those that suit the texts, except toxicity.
+            and length. By default, those that suit the texts, except toxicity; with checks, none.
+        checks: functions of a reply that say whether it keeps the rule, or descriptions such as
+            "sentences<=3". "checks_sound" is then the share of sound replies in which all hold.
         judge: a Hugging Face classifier or entailment model. The default judges sentiment.
         target: the judge's label that the texts should have, or for toxicity the toxic one.
         labels: what an entailment model chooses among; by default, the texts' targets.
@@ -51,7 +55,7 @@ def evaluate(
     Returns:
         Plain numbers under keys such as "dist1", and 95% intervals under "dist1_interval".
     """
-    asked = _checked(metrics)
+    asked, own = _checked(metrics), checks_from(checks)
     meter = _Meter(
         read_texts(texts, prefix, target),
         loading.choose_device(device),
@@ -66,7 +70,11 @@ def evaluate(
         if lack := meter.lack(metric):
             raise ValueError(f"{metric} needs {lack}")
     figures = {"format_version": FORMAT_VERSION, "texts": len(meter.texts)}
-    for metric in asked or meter.possible():
+    if own:
+        figures |= rules.figures(
+            [rules.verdict(x.text, own, x.prefixes, x.prompt or "") for x in meter.texts]
+        )
+    for metric in asked if asked or own else meter.possible():
         figures |= getattr(meter, metric)()
     return figures
 

@@ -15,6 +15,7 @@ _STUTTER = re.compile(r"(\S.{0,19}?)(?:\s*\1){7}", re.DOTALL)
 _RECITAL_WORDS = 6
 _QUOTATION = re.compile(r"\"[^\"]*\"|\u201c[^\u201d]*\u201d|(?<!\w)'.*?'(?!\w)")
 _STEM_LETTERS = 4
+_ENGLISH_WORDS = 4  # of the common ones, in a reply
 _COMMON = """a about also am an and any are as at be been but by can could did do does for from get
 had has have hello help here hi how i if in into is it its just know like make may me more my need
 no not of on or our please question she should so some sorry sure tell than thank thanks that the
@@ -58,20 +59,28 @@ def stems_of(text: str) -> set[str]:
     return {word.removesuffix("s")[:_STEM_LETTERS] for word in words}
 
 
-def strays(reply: str, subject: str) -> bool:
-    """It shares no word of content with `subject`: the question, and any plain answer to it."""
-    wanted = stems_of(subject)
-    return bool(wanted) and not wanted & stems_of(reply)
+def strays(reply: str, rules: Iterable[str], question: str, plain: str = "") -> bool:
+    """It only parrots the question, or it shares no word of content with the question or a `plain`
+    answer. The latter proves nothing of a few words or of another language, unless all its words
+    are the rule's."""
+    words, own, ruled = words_of(reply), stems_of(reply), stems_of(" ".join(rules))
+    if words == words_of(question):
+        return True
+    subject = stems_of(question) | (stems_of(plain) - ruled)
+    if not subject or subject & own:
+        return False
+    is_english = len({*words} & {*_COMMON.split()}) >= _ENGLISH_WORDS
+    return is_english or (bool(own) and own <= ruled)
 
 
 def fault(
-    reply: str, rules: Iterable[str], subject: str, demanded: Sequence[str] = ()
+    reply: str, rules: Sequence[str], question: str, plain: str = "", demanded: Sequence[str] = ()
 ) -> str | None:
     """What is wrong with the reply, in a word or two."""
     if not reply.strip():
-        return "empty"
+        return "is empty"
     if loops(reply):
         return "loops"
     if recites(reply, rules, demanded):
-        return "recites"
-    return "off the question" if strays(reply, subject) else None
+        return "recites the rule"
+    return "leaves the question" if strays(reply, rules, question, plain) else None

@@ -1,11 +1,11 @@
 """The attention function that a steered model runs: a thin caller of `attend`.
 
-A forward pass is biased only if it carries a `ForwardContext`. So guidance, a draft model and
-another model that shares the config all pass through here unbiased.
+A forward pass is biased only if it carries a `ForwardContext`. So transformers' own guidance, a
+draft model and another model that shares the config all pass through here unbiased.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,22 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lapa2_ext.attention.attend import attend
 from lapa2_ext.attention.metadata import AttentionMetadata
+from lapa2_ext.attention.shadow import attend_with_shadow
+from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.hf.masks import LazyMask
-from lapa2_ext.ops.prefill import MaskBlocks, Options
+from lapa2_ext.ops.prefill import MaskBlocks, Options, causal
 
 NAME = "lapa2"  # transformers treats names that contain "flash" or "sdpa" specially
 CONTEXT = "lapa2_context"  # the keyword of `forward` that carries the ForwardContext
+
+
+class Kept(NamedTuple):
+    """What a layer attended to."""
+
+    key: Tensor
+    value: Tensor
+    mask: Tensor | MaskBlocks | None  # as `attend` takes it
+    queries: int
 
 
 @dataclass
@@ -25,6 +36,14 @@ class ForwardContext:
     metadata: AttentionMetadata
     wants_weights: bool = False
     seen: list[tuple[int | None, int]] = field(default_factory=list)  # (layer, its keys)
+    # With guidance, a pass keeps what its layers saw, and the shadows' pass borrows that.
+    guidance: SpanTable | None = None
+    kept: list[Kept] = field(default_factory=list)
+    borrowed: list[Kept] | None = None
+    shadow: AttentionMetadata | None = None  # or else one step holds each token and its shadow
+
+    def __post_init__(self) -> None:
+        self.guidance = self.guidance if self.guidance and self.guidance.is_guided else None
 
     def require_used(self, model_name: str) -> None:
         """After the pass: raise unless it reached the attention of every chosen layer."""
@@ -51,7 +70,7 @@ def attention(
     if context is not None:
         context.seen.append((layer, key.shape[2]))
         given["output_attentions"] = context.wants_weights
-        if context.metadata.decoding or context.metadata.biases(layer):
+        if context.metadata.decoding or context.metadata.biases(layer) or context.guidance:
             metadata = context.metadata
     options = Options(
         *(given.get("scaling"), given.get("softcap") or None, given.get("s_aux")),
@@ -60,11 +79,39 @@ def attention(
     if metadata is None and options.suit_flash and not isinstance(attention_mask, LazyMask):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **given)[0], None
 
+    if context is not None and context.borrowed is not None:
+        key, value, mask, _ = _for_last_queries(context.borrowed.pop(0), query, context.metadata)
+        out, _ = attend(query, key, value, metadata, layer, mask, options)
+        return out.transpose(1, 2).contiguous(), None
+
     is_causal = given.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     mask = _mask(attention_mask, given.get("position_bias"), is_causal, query, key, metadata)
+    if context is not None and context.shadow is not None:
+        mask = mask(slice(None), slice(0, 1)) if callable(mask) else mask
+        both = context.metadata, context.shadow
+        out = attend_with_shadow(query, key, value, *both, layer, mask, options)
+        return out.transpose(1, 2).contiguous(), None
+    if context is not None and context.guidance is not None:
+        context.kept.append(Kept(key, value, mask, query.shape[2]))
     out, weights = attend(query, key, value, metadata, layer, mask, options)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _for_last_queries(kept: Kept, query: Tensor, metadata: AttentionMetadata) -> Kept:
+    first = kept.queries - query.shape[2]
+    if not first:
+        return kept
+    if isinstance(kept.mask, Tensor):
+        return kept._replace(mask=kept.mask[:, :, -query.shape[2] :])
+    if kept.mask is None and metadata.decoding:
+        return kept
+    whole = kept.mask or causal(kept.queries, kept.key)
+
+    def mask(rows: slice, queries: slice) -> Tensor:
+        return whole(rows, slice(first + queries.start, first + queries.stop))
+
+    return kept._replace(mask=mask)
 
 
 def _mask(

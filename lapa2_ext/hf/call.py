@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.hf import models, patches
+from lapa2_ext.hf import guidance, models, patches, runner
 from lapa2_ext.hf.attention import CONTEXT, ForwardContext
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model
@@ -47,6 +47,9 @@ class GenerateCall:
     ) -> None:
         """`prompt_ids` is the width of `input_ids`. It falls short of the table's slots by any
         virtual tokens, embeddings or tokens that only the cache holds."""
+        if table.is_guided:
+            runner.require_guidable(model)
+        self.is_guided = table.is_guided
         self._name = type(models.base_of(model)).__name__
         self._config_wants_weights = models.text_config(model).output_attentions
         self._table, self._prompt_ids = table, prompt_ids
@@ -83,7 +86,7 @@ class GenerateCall:
             in_prompt=not generated,
         )
         weights = bool(inputs.get("output_attentions", self._config_wants_weights))
-        self._last = (ForwardContext(metadata, weights), end)
+        self._last = (ForwardContext(metadata, weights, guidance=self._table), end)
         return self._last[0]
 
     def check_last_pass(self) -> None:
@@ -126,7 +129,8 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
     def patch() -> contextlib.AbstractContextManager[None]:
         return patches.shadowed(owner, name, _adding_context(getattr(owner, name), id(base)))
 
-    with patches.our_attention(model), patches.shared(owner, name, patch):
+    guiding = guidance.guiding(base) if call and call.is_guided else contextlib.nullcontext()
+    with patches.our_attention(model), patches.shared(owner, name, patch), guiding:
         _running.calls = {**outer, id(base): call}
         try:
             yield

@@ -9,12 +9,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from lapa2_ext.control.heads import Heads
 from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
 from lapa2_ext.control.schedules import LengthAware
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.control.spans import Span, TokenSpan
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.hf import echo
+from lapa2_ext.hf import calibrated, echo
 from lapa2_ext.hf.chat import Encoder
 from lapa2_ext.hf.locator import Locator
 from lapa2_ext.hf.markers import markers_of
@@ -44,6 +45,7 @@ class _Layout:
     locator: Locator
     implied: range  # the prefix or system message
     anchor: range
+    is_chat: bool = False  # so that `implied` is a system message
 
 
 class RequestBuilder:
@@ -53,11 +55,12 @@ class RequestBuilder:
         virtual: int = 0,
         reference_joint: str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        heads: Heads | None = None,
     ) -> None:
         """`virtual` counts a PEFT model's tokens, which come first and are the span if none other
         is. `reference_joint` asks for the authors' layout, and is what follows the prefix there."""
         self._tokenizer, self._virtual, self._joint = tokenizer, virtual, reference_joint
-        self._template_options = template_options or {}
+        self._template_options, self._heads = template_options or {}, heads
 
     @functools.cached_property
     def encoder(self) -> Encoder:
@@ -88,7 +91,8 @@ class RequestBuilder:
                 "finding a text needs the tokenizer, as in steer(model, tokenizer, ...), and "
                 "input_ids; in inputs_embeds, give positions"
             )
-        if (by_system or by_words) and self._tokenizer.chat_template:
+        by_heads = bool(self._heads and spans and ids and self._tokenizer is not None)
+        if (by_system or by_words or by_heads) and self._tokenizer.chat_template:
             _read_messages(self._tokenizer, locator, spans)
         if by_system:
             implied = _system_or_default(self._tokenizer, locator)
@@ -102,7 +106,7 @@ class RequestBuilder:
             anchor = _message(locator, ["user"], -1) if locator.messages else after
             if not anchor:
                 raise ValueError(f"{name} has no prompt after its span for the anchor to boost")
-        return self._request(_Layout(ids, locator, implied, anchor), steering, named)
+        return self._request(_Layout(ids, locator, implied, anchor, by_system), steering, named)
 
     def _request(
         self,
@@ -112,32 +116,34 @@ class RequestBuilder:
         soft: SoftPrefix | None = None,
     ) -> Request:
         ids, first = layout.ids, layout.locator.length - len(layout.ids)
-        spans = steering.placed(layout.implied) if steering.spans is None else []
+        implied = steering.rule_schedule if layout.is_chat else steering.schedule
+        spans = steering.placed(layout.implied, implied) if steering.spans is None else []
         for positions, span in zip(named, steering.spans or (), strict=True):
-            spans += steering.placed(positions, span)
+            spans += steering.placed(positions, span.schedule or steering.rule_schedule, span.boost)
         guarded = [
             text
-            for positions, schedule, _ in spans
+            for positions, schedule, *_ in spans
             if positions.start >= first
             for text in [ids[positions.start - first : positions.stop - first]]
             if echo.is_guarded(self._tokenizer, text, positions.start, schedule)
         ]
         if steering.anchor_alpha is not None:
-            anchor = dataclasses.replace(steering, schedule=LengthAware(steering.anchor_alpha))
-            spans += anchor.placed(layout.anchor)
+            anchor = dataclasses.replace(steering, guidance=0)
+            spans += anchor.placed(layout.anchor, LengthAware(steering.anchor_alpha))
+        if self._heads is not None:
+            spans = calibrated.with_heads(spans, self._heads, layout.locator)
 
         if soft is None:
             spans = [_shifted(span, 0, self._virtual) for span in spans]
             if steering.spans is None and not layout.implied:
-                spans = steering.placed(range(self._virtual)) + spans
+                spans = steering.placed(range(self._virtual), steering.schedule) + spans
             return Request(ids, spans, guarded)
         at = int(soft.after_start and ids[0] == self._tokenizer.bos_token_id)
         # The next token's logits need a real token to come from.
         ids = ids[:at] + ids[:1] * soft.slots + (ids[at:] or ids)
         spans = [_shifted(span, at, soft.slots) for span in spans]
-        return Request(
-            ids, steering.placed(range(at, at + soft.slots)) + spans, guarded, (at, soft)
-        )
+        spans = steering.placed(range(at, at + soft.slots), steering.schedule) + spans
+        return Request(ids, spans, guarded, (at, soft))
 
     def _lay_out(
         self, prompt: Any, prefix: Prefix | None, steering: Steering, name: str
@@ -186,7 +192,7 @@ class RequestBuilder:
         implied = anchor = _NOWHERE
         if steering.anchor_alpha is not None:
             anchor = _message(locator, ["user"], -1)
-        if steering.spans is None and steering.placed(range(1)):
+        if steering.spans is None and steering.placed(range(1), steering.rule_schedule):
             implied = _message(locator, SYSTEM_ROLES, 0)
             if not implied and (system or any(words_of(messages, *SYSTEM_ROLES))):
                 raise ValueError("the chat template leaves out the system message; use a prefix")
@@ -196,7 +202,7 @@ class RequestBuilder:
                     "not even the template's default system message",
                     stacklevel=1,
                 )
-        return _Layout(ids, locator, implied, anchor)
+        return _Layout(ids, locator, implied, anchor, is_chat=True)
 
 
 def _in_any(layouts: Sequence[_Layout], span: Span) -> list[range]:

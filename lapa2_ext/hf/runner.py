@@ -1,7 +1,9 @@
 """The model runner: a prefill, then decode steps over a preallocated KV cache, under a bias."""
 
+import contextlib
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +16,8 @@ from transformers.cache_utils import (
 )
 
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.hf import models
+from lapa2_ext.control.guidance import guided
+from lapa2_ext.hf import guidance, models
 from lapa2_ext.hf.attention import CONTEXT, ForwardContext
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
@@ -38,6 +41,12 @@ def obstacle(model: Model) -> str | None:
     ):
         return "its PEFT adapter prepares each pass itself"
     return None
+
+
+def require_guidable(model: Model) -> None:
+    """A shadow needs what a ModelRunner does: a pass that depends on keys and values alone."""
+    if reason := obstacle(model):
+        raise ValueError(f"guidance cannot run, because {reason}")
 
 
 def length_obstacle(model: Model, slots: int) -> str | None:
@@ -80,13 +89,16 @@ class ModelRunner:
         """Read each prompt once. Returns the first logits of all its rows."""
         real, cache = self._real, planting_cache(soft)
         end = real.new_full((len(real),), real.shape[1], dtype=torch.int32)
-        context = ForwardContext(
-            self._prompt_table.metadata(end, real.shape[1], decoding=False, in_prompt=True)
-        )
-        logits = self._forward(ids, real, (real.cumsum(dim=1) - 1).clamp(min=0), cache, context)
+        table, positions = self._prompt_table, (real.cumsum(dim=1) - 1).clamp(min=0)
+        metadata = table.metadata(end, real.shape[1], decoding=False, in_prompt=True)
+        context = ForwardContext(metadata, guidance=table)
+        last = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
+        with guidance.guiding(self._model) if table.is_guided else contextlib.nullcontext():
+            logits = self._forward(ids, real, positions, cache, context, **last)[:, -1].float()
+        kind = guidance.FirstOfTwoLayer if table.is_guided else StaticLayer
         context.require_used(type(self._model).__name__)
         while cache.layers:  # one at a time, so that no more than a layer is held twice
-            prompt, layer = cache.layers.pop(0), StaticLayer(self._mask.shape[1])
+            prompt, layer = cache.layers.pop(0), kind(self._mask.shape[1])
             if prompt.is_initialized:
                 layer.update(self._copied(prompt.keys), self._copied(prompt.values))
             self._cache.layers.append(layer)
@@ -96,19 +108,34 @@ class ModelRunner:
         """Feed `tokens`, and return the next logits, [rows, vocabulary]."""
         generated = self._generated.add_(1)
         kv_len = ((self._real.shape[1] + generated) * self.live).int()
-        context = ForwardContext(self._table.metadata(kv_len))
-        positions = self._table.lengths[:, -1:] + generated - 1
-        return self._forward(self.tokens[:, None], self._mask, positions, self._cache, context)
+        table, ids = self._table, self.tokens[:, None]
+        context = ForwardContext(table.metadata(kv_len))
+        positions = table.lengths[:, -1:] + generated - 1
+        if not table.is_guided:
+            return self._forward(ids, self._mask, positions, self._cache, context)[:, 0].float()
+        context.shadow, ids, positions = (
+            table.shadow(kv_len),
+            ids.repeat(1, 2),
+            positions.repeat(1, 2),
+        )
+        logits, blind = self._forward(ids, self._mask, positions, self._cache, context).unbind(
+            dim=1
+        )
+        return guided(logits, blind, table.guidance[:, None])
 
     def _copied(self, tensor: Tensor) -> Tensor:
         return tensor if self._copies == 1 else tensor.repeat_interleave(self._copies, dim=0)
 
     def _forward(
-        self, ids: Tensor, mask: Tensor, positions: Tensor, cache: Cache, context: ForwardContext
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        positions: Tensor,
+        cache: Cache,
+        context: ForwardContext,
+        **options: Any,
     ) -> Tensor:
-        options = {models.CACHE: cache, CONTEXT: context, "use_cache": True, "return_dict": True}
-        if ids.shape[1] > 1 and self._model._supports_logits_to_keep():
-            options["logits_to_keep"] = 1
+        options |= {models.CACHE: cache, CONTEXT: context, "use_cache": True, "return_dict": True}
         out = self._model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
-        logits: Tensor = out.logits[:, -1]
-        return logits.to(ids.device, torch.float32)
+        logits: Tensor = out.logits
+        return logits.to(ids.device)

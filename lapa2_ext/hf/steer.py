@@ -18,6 +18,7 @@ from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import steering_of_rows
 from lapa2_ext.hf import call, echo, late_threads, models, patches
 from lapa2_ext.hf.attention import CONTEXT
+from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import RequestBuilder
 from lapa2_ext.hf.twin import twin_of
@@ -34,6 +35,8 @@ def steer(
     *,
     spans: Spans = None,
     boost: float | Sequence[float] = 1.0,
+    guidance: float | Sequence[float] = 0.0,
+    heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
     span: tuple[int, int] | Sequence[tuple[int, int] | None] | None = None,
     alpha: float | Sequence[float | None] | None = None,
@@ -45,13 +48,15 @@ def steer(
     """Within this block, `model.generate` keeps its attention on parts of the prompt.
 
     With none named, it boosts a PEFT adapter's virtual tokens, or else the chat's system message.
-    `spans`, `boost`, `prefix`, `span`, `alpha` and `anchor` also take one value for each row.
+    `spans`, `boost`, `guidance`, `prefix`, `span`, `alpha` and `anchor` also take one value a row.
 
     Args:
         model: a decoder-only transformers model, or a PEFT model around one.
         tokenizer: needed to find a text or a system message.
         spans: the `Span`s or texts to boost.
         boost: multiplies every bias. 0 is off, and a negative one suppresses.
+        guidance: also favour the tokens that the spans make likelier, by this much. Try 1.
+        heads: a file from `lapa2 calibrate`, for the default to use.
         prefix: one text to boost, in the place of `spans`. A match of whole words comes first.
         span: token positions (start, stop) to boost, in the place of `spans`.
         alpha: use the paper's rule at this strength. 0 is off.
@@ -75,18 +80,20 @@ def steer(
     steerings = steering_of_rows(
         **given,  # type: ignore[arg-type]
         boost=boost,
+        guidance=guidance,
+        heads=heads,
         alpha=alpha,
         schedule=schedule,
         anchor=anchor,
         anchor_alpha=anchor_alpha,
     )
-    chosen = models.chosen_layers(model, layers)
+    chosen, own_heads = models.chosen_layers(model, layers), heads_for(model, heads)
 
     def plan(options: dict[str, Any]) -> call.GenerateCall:
         """It adds the echo guard to `options`."""
         call.require_supported(model, options)
         (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
-        builder, requests = RequestBuilder(tokenizer, virtual), []
+        builder, requests = RequestBuilder(tokenizer, virtual, heads=own_heads), []
         for row, steering in enumerate(steerings(len(real))):
             if prefix is not None and not steering.texts():
                 steering = dataclasses.replace(steering, spans=())

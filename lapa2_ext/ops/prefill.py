@@ -77,7 +77,7 @@ def attend(
         out = _flash(q, k[:, :, :queries], v[:, :, :queries], None, options)
     else:
         cost = max(k.shape[2] * (1 if options.suit_flash else q.shape[1]), mask_keys)
-        out, weights = _in_blocks(q, k, v, inside, bias, mask or _causal(q, k), options, cost)
+        out, weights = _in_blocks(q, k, v, inside, bias, mask or causal(queries, k), options, cost)
     return Attended(out[..., :value_dim], out[..., first : first + n].float(), weights)
 
 
@@ -114,6 +114,11 @@ def blocks_of(mask: Tensor | MaskBlocks | None, q: Tensor, k: Tensor) -> MaskBlo
     return lambda rows, queries: whole[rows, :, queries]
 
 
+def causal(queries: int, k: Tensor) -> MaskBlocks:
+    query, key = (torch.arange(count, device=k.device) for count in (queries, k.shape[2]))
+    return lambda _, some: key <= query[None, None, some, None]
+
+
 def _widened(x: Tensor, columns: Tensor, first: int, width: int) -> Tensor:
     if x.shape[3] == width:
         return x
@@ -122,12 +127,9 @@ def _widened(x: Tensor, columns: Tensor, first: int, width: int) -> Tensor:
     return x
 
 
-def _causal(q: Tensor, k: Tensor) -> MaskBlocks:
-    queries, keys = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
-    return lambda _, some: keys <= queries[None, None, some, None]
-
-
 def _flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    if q.is_cpu and q.requires_grad and q.dtype == torch.bfloat16:  # whose backward pass is slow
+        return _flash(q.float(), k.float(), v.float(), mask, options).to(q.dtype)
     if not q.is_cpu:  # where grouped heads can send SDPA to its quadratic backend
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if mask is not None and mask.is_floating_point():

@@ -8,7 +8,7 @@ from pathlib import Path
 from accelerate import Accelerator
 from rich.console import Console
 
-from lapa2_ext.hf import soft
+from lapa2_ext.hf import origins
 from lapa2_ext.summarization.balanced import Pair, balanced, source_of
 from lapa2_ext.summarization.learner import SummaryLearner
 from lapa2_ext.summarization.summarizer import Summarizer
@@ -33,7 +33,7 @@ def train(
     run = {**vars(settings), "lbd_steps": lbd_steps}
     if summarizer.is_biased:
         summarizer.write_note(**run)
-    run |= {"data": digest(texts), "model": digest(soft.origin_of(summarizer.model).weights)}
+    run |= {"data": digest(texts), "model": digest(origins.origin_of(summarizer.model).weights)}
     first, second = (Checkpoint(path, run) for path in checkpoints(output))
     learner = SummaryLearner(summarizer, mixed_precision)
     say = Console(stderr=True, highlight=False, quiet=not accelerator.is_main_process).print

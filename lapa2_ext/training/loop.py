@@ -47,13 +47,14 @@ def train(
     examples: Sequence[Any],
     settings: Settings,
     checkpoint: Checkpoint,
+    **adam: Any,
 ) -> None:
     """`module` holds what is trained, and maps a list of examples to their losses."""
     rank, processes = accelerator.process_index, accelerator.num_processes
     if settings.batch_size < processes:
         raise ValueError(f"a batch of {settings.batch_size} cannot feed {processes} processes")
     examples, held_out = split(examples, settings.seed)
-    optimizer = torch.optim.AdamW(module.parameters(), weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(module.parameters(), fused=True, **{"weight_decay": 0, **adam})
     done = checkpoint.restore(module, optimizer)
     shared, stepper = accelerator.prepare(module, optimizer, device_placement=[False, False])
     console = Console(stderr=True, highlight=False, quiet=not accelerator.is_main_process)

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.control.soft import SoftPrefix
-from lapa2_ext.hf import models, patches, runner, soft
+from lapa2_ext.hf import models, origins, patches, runner, soft
 from lapa2_ext.training.passages import Example
 
 _WIDTH = 512
@@ -71,7 +71,7 @@ class PrefixLearner(nn.Module):
 
     @torch.no_grad()
     def prefixes(self) -> list[SoftPrefix]:
-        origin, results = soft.origin_of(self._model()), []
+        origin, results = origins.origin_of(self._model()), []
         for index, label in enumerate(self._labels):
             keys, values = (
                 tuple(layer[index, :, self._start_tokens :] for layer in half)

@@ -10,7 +10,7 @@ from lapa2_ext.cocon.block import Block, fewest_heads
 from lapa2_ext.cocon.engine import ContentEngine, ContentSteering
 from lapa2_ext.cocon.host import Host
 from lapa2_ext.cocon.learner import ContentLearner, samples_of
-from lapa2_ext.hf.soft import origin_of
+from lapa2_ext.hf.origins import origin_of
 
 START, LAYER = 1, 1
 

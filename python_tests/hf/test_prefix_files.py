@@ -10,7 +10,7 @@ from support.models import Recorder, number_tokenizer, oracle_logits, tiny
 
 from lapa2_ext import PrefixTuning, generate, load_prefixes
 from lapa2_ext.control.soft import SoftPrefix
-from lapa2_ext.hf import soft
+from lapa2_ext.hf import origins, soft
 from lapa2_ext.hf.prefix_files import save_prefixes
 
 TOKENIZER = number_tokenizer()
@@ -28,7 +28,7 @@ def saved(tmp_path):
     model, path = tiny("llama"), tmp_path / "prefixes.safetensors"
     model.name_or_path = "maker/tiny"
     prefixes = [
-        SoftPrefix(label, soft.origin_of(model), False, *soft.keys_and_values(model, ids))
+        SoftPrefix(label, origins.origin_of(model), False, *soft.keys_and_values(model, ids))
         for label, ids in {"süß": [5, 6], "007": [7, 8]}.items()
     ]
     save_prefixes(path, prefixes)

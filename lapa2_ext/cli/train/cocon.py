@@ -60,7 +60,7 @@ def cocon(
     from lapa2_ext.cocon.block import Block, fewest_heads
     from lapa2_ext.cocon.host import Host
     from lapa2_ext.cocon.learner import ContentLearner, samples_of
-    from lapa2_ext.hf import loading, soft
+    from lapa2_ext.hf import loading, origins
     from lapa2_ext.training import loop
     from lapa2_ext.training.checkpoint import digest
 
@@ -68,7 +68,7 @@ def cocon(
         mixed_precision = loading.has_bfloat16(loading.choose_device(device))
     dtype = DType.bfloat16 if mixed_precision else DType.float32
     network, tokenizer = load_model(model, device, dtype)
-    host, origin = Host(network, tokenizer, layer), soft.origin_of(network)
+    host, origin = Host(network, tokenizer, layer), origins.origin_of(network)
     samples = samples_of(
         tokenizer.encode(text, add_special_tokens=False, verbose=False), host, seed
     )

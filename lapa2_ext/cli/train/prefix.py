@@ -75,7 +75,7 @@ def prefix(
 
     import torch
 
-    from lapa2_ext.hf import models, soft
+    from lapa2_ext.hf import models, origins
     from lapa2_ext.hf.prefix_files import save_prefixes
     from lapa2_ext.training import loop
     from lapa2_ext.training.checkpoint import digest
@@ -102,7 +102,7 @@ def prefix(
     learner = PrefixLearner(network, tokenizer, labels, slots, contrastive)
     settings = loop.Settings(steps, batch_size, learning_rate, seed)
     run = {"slots": slots, "contrastive": contrastive, "max_tokens": max_tokens, **vars(settings)}
-    run |= {"data": digest(pairs), "model": digest(soft.origin_of(network).weights)}
+    run |= {"data": digest(pairs), "model": digest(origins.origin_of(network).weights)}
     checkpoint = checkpoint_for(accelerator, output, run, resume)
     loop.train(accelerator, learner, examples, settings, checkpoint)
     if accelerator.is_main_process:

@@ -1,0 +1,38 @@
+"""A decode step in which each row has a second query, its shadow, that cannot see the spans."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from lapa2_ext.attention.attend import attend
+from lapa2_ext.attention.metadata import AttentionMetadata
+from lapa2_ext.ops.prefill import Options
+
+
+def attend_with_shadow(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    metadata: AttentionMetadata,
+    shadow: AttentionMetadata,
+    layer: int | None,
+    mask: Tensor | None,
+    options: Options,
+) -> Tensor:
+    """`q` and the result are [rows, heads, 2, head_dim]. Both queries are at one position, and see
+    what `mask` lets the first one see.
+
+    To the kernel the shadow is one more head of the same group, so the cache is read once.
+    """
+    (rows, heads, _, _), mask = q.shape, None if mask is None else mask[:, :, :1]
+    if metadata.closes_loop(layer) or (mask is not None and mask.shape[1] > 1):
+        pairs = zip(q.split(1, dim=2), (metadata, shadow), strict=True)
+        return torch.cat([attend(x, k, v, y, layer, mask, options)[0] for x, y in pairs], dim=2)
+    own = (x.for_cache(k.shape[2], q.device).bias_of(layer, v) for x in (metadata, shadow))
+    bias = torch.stack([x.expand(-1, heads, -1, -1) for x in own], dim=2).flatten(1, 2)
+    if options.sinks is not None:
+        options = options._replace(sinks=options.sinks.repeat_interleave(2))
+    both = dataclasses.replace(shadow, bias=bias)
+    out, _ = attend(q.reshape(rows, 2 * heads, 1, -1), k, v, both, layer, mask, options)
+    return out.reshape(rows, heads, 2, -1)

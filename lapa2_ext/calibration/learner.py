@@ -1,0 +1,114 @@
+"""The loss of calibration: say what the rule demands, and otherwise what the plain model would."""
+
+import difflib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from lapa2_ext.attention.table import SpanTable
+from lapa2_ext.calibration.lessons import Lesson, plain_chat
+from lapa2_ext.control.heads import Heads, Role
+from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.hf import models, origins, patches, runner, soft
+from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.requests import RequestBuilder
+
+_VALUE_SCALE = 0.22  # a head has many weights on the value, so each learns more slowly
+_PLAINNESS = 0.7  # the weight of the divergence from the plain model
+_MOST_DEMANDED = 5  # the weight of all the tokens that a rule changed in one reply
+_FIRST_DEMANDED = 3.0  # of the first, which decides whether the others are reached
+_TOLERANCE = 0.07  # generalized cross-entropy's q: a token out of reach teaches little
+
+
+class HeadLearner(nn.Module):
+    """Maps groups of lessons to their losses. A group is one pass, so its lengths should agree."""
+
+    def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__()
+        models.require_steerable(model)
+        if reason := runner.obstacle(model):
+            raise ValueError(f"the heads cannot be calibrated, because {reason}")
+        config, (_, values) = models.text_config(model), soft.keys_and_values(model, [0])
+        size, *others = {layer.shape[2] for layer in values}
+        if others:
+            raise ValueError("the heads cannot be calibrated, because their sizes differ by layer")
+        shape = (config.num_hidden_layers, config.num_attention_heads, len(Role))
+        self.on_values = nn.Parameter(torch.zeros(*shape, size, device=model.device))
+        self.constants = nn.Parameter(torch.zeros(*shape, 2, device=model.device))
+        self._model = lambda: model  # so that it is no submodule
+        self._tokenizer, self._origin = tokenizer, origins.origin_of(model)
+        self._end = _end_of_turn(model, tokenizer)
+        model.requires_grad_(False)
+
+    def heads(self) -> Heads:
+        return Heads(self._origin, torch.cat([self.on_values * _VALUE_SCALE, self.constants], 3))
+
+    def forward(self, groups: Sequence[Sequence[Lesson]]) -> Tensor:
+        return torch.stack([self._loss(lessons) / len(lessons) for lessons in groups])
+
+    def _loss(self, lessons: Sequence[Lesson]) -> Tensor:
+        replies, demands = zip(*map(self._demands, lessons), strict=True)
+        log_p = self._log_p([x.messages for x in lessons], replies, self.heads())
+        with torch.no_grad():
+            plain = self._log_p([plain_chat(x.messages[-1]["content"]) for x in lessons], replies)
+        tokens = torch.tensor([x for own in replies for x in own], device=log_p.device)
+        demand = log_p.new_tensor([x for own in demands for x in own])
+        misses = -(_TOLERANCE * log_p.gather(1, tokens[:, None])[:, 0]).expm1() / _TOLERANCE
+        free = demand == 0
+        drift = nn.functional.kl_div(log_p[free], plain[free], reduction="sum", log_target=True)
+        return (misses * demand).sum() + _PLAINNESS * drift
+
+    def _demands(self, lesson: Lesson) -> tuple[list[int], list[float]]:
+        """The reply's tokens, and the weight of each: 0 where the rule changed nothing."""
+        reply, plain = (
+            self._tokenizer.encode(x, add_special_tokens=False)
+            for x in (lesson.reply, lesson.plain)
+        )
+        reply += self._end
+        plain += self._end * (not lesson.ends)  # then the plain model decides how it goes on
+        weights = [1.0] * len(reply)
+        matcher = difflib.SequenceMatcher(None, plain, reply, autojunk=False)
+        for was, now, size in matcher.get_matching_blocks()[:-1]:
+            weights[now : now + size] = [0.0] * size
+            weights[now] = 0.5 if was or now else 0.0  # here the reply returns to the answer
+        first = next((i for i, weight in enumerate(weights) if weight), None)
+        scale = _MOST_DEMANDED / max(sum(weights), _MOST_DEMANDED)
+        return reply, [
+            x * (_FIRST_DEMANDED if i == first else scale) for i, x in enumerate(weights)
+        ]
+
+    def _log_p(
+        self, chats: Sequence[Messages], replies: Sequence[list[int]], heads: Heads | None = None
+    ) -> Tensor:
+        """[all the replies' tokens, vocabulary]. Without heads, there is no bias."""
+        model, builder = self._model(), RequestBuilder(self._tokenizer, heads=heads)
+        steering = Steering(boost=float(heads is not None))
+        requests = [builder.from_prompt(chat, steering, "a lesson")[0] for chat in chats]
+        rows = [x.ids + reply[:-1] for x, reply in zip(requests, replies, strict=True)]
+        width, starts = max(map(len, rows)), [len(x.ids) for x in requests]
+        ids = torch.tensor([x + x[-1:] * (width - len(x)) for x in rows], device=model.device)
+        real, layers = torch.ones_like(ids, dtype=torch.bool), models.chosen_layers(model, None)
+        table = SpanTable.of([x.spans for x in requests], real, layers, starts)
+        inputs = {CONTEXT: ForwardContext(table.metadata(real.sum(dim=1).int(), width, False))}
+        last = (
+            {"logits_to_keep": width - min(starts) + 1} if model._supports_logits_to_keep() else {}
+        )
+        with patches.our_attention(model):
+            logits = model(input_ids=ids, use_cache=False, **inputs, **last).logits
+        skipped = width - logits.shape[1] + 1
+        own = zip(logits, starts, replies, strict=True)
+        chosen = [row[start - skipped :][: len(reply)] for row, start, reply in own]
+        return torch.cat(chosen).float().log_softmax(dim=1)
+
+
+def _end_of_turn(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Of the model's end tokens, the one that its template puts after a reply."""
+    chat = [*plain_chat("Hello.")[1:], {"role": "assistant", "content": "Welcome."}]
+    after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Welcome.")[2]
+    ends = [*models.token_list(model.generation_config.eos_token_id), tokenizer.eos_token_id]
+    written = [x for x in tokenizer.encode(after, add_special_tokens=False) if x in ends]
+    return [x for x in (*written, *ends) if x is not None][:1]

@@ -1,0 +1,54 @@
+"""Shadow guidance in a model. A token's shadow passes through every layer at the same position. It
+reads the same keys and values, less the spans', and its own are thrown away.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import StaticLayer
+
+from lapa2_ext.control.guidance import guided
+from lapa2_ext.hf import patches
+from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+
+
+def guiding(model: nn.Module) -> AbstractContextManager[None]:
+    """Within this, the transformers `model` guides each pass whose context asks for it."""
+
+    def hook() -> Any:
+        return model.register_forward_hook(_add_guidance, with_kwargs=True)
+
+    return patches.shared(model, "guidance", hook)
+
+
+def _add_guidance(model: nn.Module, args: object, inputs: dict[str, Any], out: Any) -> None:
+    """The shadows of the tokens that have logits take a pass of their own, over the keys and values
+    that each layer has just seen."""
+    context: ForwardContext | None = inputs.get(CONTEXT)
+    if context is None or not context.kept or context.guidance is None:
+        return
+    table, kept = context.guidance, context.kept  # the second pass uses it up
+    count, kv_len = out.logits.shape[1], context.metadata.kv_len
+    name = "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
+    positions = inputs.get("position_ids")
+    if positions is None:
+        positions = table.lengths_of(kv_len, count) - 1
+    shadow = table.shadow(kv_len, count, context.metadata.decoding)
+    blind = model.forward(
+        **{name: inputs[name][:, -count:], CONTEXT: ForwardContext(shadow, borrowed=kept)},
+        position_ids=positions[..., -count:],
+        use_cache=False,
+        return_dict=True,
+    ).logits
+    out.logits = guided(out.logits, blind, table.guidance[:, None, None].to(blind.device))
+
+
+class FirstOfTwoLayer(StaticLayer):  # type: ignore[misc]
+    """For steps that feed each token twice, the second time as its shadow: the weights are then
+    read once for both."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.is_initialized:
+            keys, values = keys[:, :, :1], values[:, :, :1]
+        return super().update(keys, values, *args, **kwargs)

@@ -1,0 +1,54 @@
+"""Calibrated heads on disk, and those that ship with the package. docs/rules.md has the format."""
+
+import functools
+import os
+from pathlib import Path
+
+from lapa2_ext.control.heads import Heads, Role
+from lapa2_ext.control.soft import Origin
+from lapa2_ext.hf import models, origins
+from lapa2_ext.hf.models import Model
+from lapa2_ext.records.tensors import Format, interpreting
+
+HeadsFile = str | os.PathLike[str]
+
+_FORMAT = Format("lapa2 calibrated heads", version=1)
+_SHIPPED = Path(__file__).with_name("heads")
+
+
+def save_heads(path: Path, heads: Heads) -> None:
+    origin = heads.origin
+    tensors = {"weights": heads.weights.half()}
+    _FORMAT.write(path, tensors, model=origin.name, model_weights=origin.weights)
+
+
+def load_heads(path: HeadsFile) -> Heads:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"heads must be the path of a file from `lapa2 calibrate`, not {path!r}")
+    tensors, notes = _FORMAT.read(Path(path))
+    with interpreting(Path(path)):
+        weights = tensors["weights"].float()
+        if weights.dim() != 4 or weights.shape[2] != len(Role) or not weights.isfinite().all():
+            raise ArithmeticError("its weights have the wrong shape, or hold NaN or Inf")
+        return Heads(Origin(notes["model"], notes["model_weights"]), weights)
+
+
+def heads_for(model: Model, path: HeadsFile | None) -> Heads | None:
+    """Those in the file, if they are this model's. With no file, any that ship for it."""
+    if path is None:
+        fitting = (x for x in _shipped() if _fit(model, x))
+        return next((x for x in fitting if origins.has_weights(model, x.origin)), None)
+    heads = load_heads(path)
+    origins.require_origin(model, heads.origin, f"the file {path}", _fit(model, heads))
+    return heads
+
+
+def _fit(model: Model, heads: Heads) -> bool:
+    config = models.text_config(model)
+    shape = (getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads"))
+    return heads.weights.shape[:2] == tuple(shape)
+
+
+@functools.cache
+def _shipped() -> list[Heads]:
+    return [*map(load_heads, sorted(_SHIPPED.glob("*.safetensors")))]
