@@ -42,7 +42,6 @@ class HeadLearner(nn.Module):
         self._model = lambda: model  # so that it is no submodule
         self._tokenizer, self._origin = tokenizer, origins.origin_of(model)
         self._end = _end_of_turn(model, tokenizer)
-        model.requires_grad_(False)
 
     def heads(self) -> Heads:
         return Heads(self._origin, torch.cat([self.on_values * _VALUE_SCALE, self.constants], 3))
@@ -93,12 +92,13 @@ class HeadLearner(nn.Module):
         ids = torch.tensor([x + x[-1:] * (width - len(x)) for x in rows], device=model.device)
         real, layers = torch.ones_like(ids, dtype=torch.bool), models.chosen_layers(model, None)
         table = SpanTable.of([x.spans for x in requests], real, layers, starts)
-        inputs = {CONTEXT: ForwardContext(table.metadata(real.sum(dim=1).int(), width, False))}
-        last = (
-            {"logits_to_keep": width - min(starts) + 1} if model._supports_logits_to_keep() else {}
-        )
+        metadata = table.metadata(real.sum(dim=1).int(), width, decoding=False)
+        inputs: dict[str, object] = {CONTEXT: ForwardContext(metadata)}
+        if model._supports_logits_to_keep():
+            # Given a count, torch would copy the frozen output layer for each row.
+            inputs["logits_to_keep"] = torch.arange(min(starts) - 1, width, device=model.device)
         with patches.our_attention(model):
-            logits = model(input_ids=ids, use_cache=False, **inputs, **last).logits
+            logits = model(input_ids=ids, use_cache=False, **inputs).logits
         skipped = width - logits.shape[1] + 1
         own = zip(logits, starts, replies, strict=True)
         chosen = [row[start - skipped :][: len(reply)] for row, start, reply in own]

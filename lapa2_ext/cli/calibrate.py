@@ -70,6 +70,7 @@ def calibrate(
     if not answers:
         raise ValueError(f"model {model!r} answers nothing, so no lesson can be made")
     groups = lessons.Teacher(answers, seed).groups(steps * settings.batch_size)
+    network.requires_grad_(False)
     loop.train(accelerator, learner, groups, settings, checkpoint, **_ADAM)
     if accelerator.is_main_process:
         save_heads(output, learner.heads())
