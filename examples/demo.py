@@ -1,4 +1,4 @@
-"""One long generation without and with LaPA², side by side, from the same seed."""
+"""A short chat without and with the boost, and how often the reply keeps the system's rule."""
 
 from rich.console import Console
 from rich.table import Table
@@ -7,29 +7,41 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lapa2_ext
 
-MODEL, PREFIX, PROMPT, TOKENS = "openai-community/gpt2", "Very positive:", "The movie", 320
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+RULE, WORD = "Always call the customer Skipper.", "Skipper"
+QUESTIONS = [
+    "Which wood is best for a garden table?",
+    "How do I keep a bench from rotting?",
+    "Can cushions stay out in the rain?",
+    "What is a parasol for?",
+    "When should I plant tulips?",
+    "How often should I mow the lawn?",
+    "Why is my hedge turning brown?",
+    "What is compost?",
+]
 
-model = AutoModelForCausalLM.from_pretrained(MODEL)
+model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
-console = Console()
+console, table = Console(), Table("The user", title=f"System: {RULE}", show_lines=True)
 
-texts = []
-with console.status(f"Generating {TOKENS} tokens, twice"):
-    for alpha in (0, None):  # off, and the default schedule
-        (result,) = lapa2_ext.generate(
+columns = []
+for title, boost in (("Without the boost", 0), ("With the boost", 1)):
+    with console.status(f"{title}: answering {len(QUESTIONS)} questions"):
+        results = lapa2_ext.generate(
             model,
             tokenizer,
-            PROMPT,
-            prefix=PREFIX,
-            alpha=alpha,
-            seed=0,
-            min_new_tokens=TOKENS,
-            max_new_tokens=TOKENS,
+            QUESTIONS,
+            system=RULE,
+            boost=boost,
+            do_sample=False,
+            max_new_tokens=40,
         )
-        texts.append(Text.assemble((f"{PREFIX} {PROMPT}", "bold"), result.text))
+    replies = [Text(result.text.strip()) for result in results]
+    kept = sum(bool(reply.highlight_words([WORD], "bold green")) for reply in replies)
+    table.add_column(title, footer=f"{kept} of {len(replies)} keep the rule", ratio=2)
+    columns.append(replies)
 
-table = Table(title=f"{MODEL}, {TOKENS} new tokens", expand=True)
-table.add_column("Without LaPA²", ratio=1)
-table.add_column("With LaPA²", ratio=1)
-table.add_row(*texts)
+for row in zip(QUESTIONS, *columns, strict=True):
+    table.add_row(*row)
+table.show_footer, table.caption = True, f"{MODEL}; each reply is cut after 40 tokens"
 console.print(table)

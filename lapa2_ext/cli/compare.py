@@ -63,16 +63,13 @@ def compare(
     labels: LabelsOption = None,
     output: Annotated[
         Path | None,
-        Option(help="The figure: .png, .svg or .pdf.  [default: compare.png; with --check, none]"),
+        Option(help="The figure: .png, .svg or .pdf.  [default: compare.png, unless --check]"),
     ] = None,
     overwrite: common.OverwriteOption = False,
     model: common.ModelOption = None,
     samples: Annotated[
         int | None,
-        Option(
-            min=1,
-            help="Texts for each prompt.  [default: as many as make 16; with --check, one greedy reply]",
-        ),
+        Option(min=1, help="Texts for each prompt.  [default: 16 in all; with --check, 1, greedy]"),
     ] = None,
     max_new_tokens: Annotated[
         int, Option(min=2, help="Every text gets this many; with --check, at most.")
@@ -84,8 +81,8 @@ def compare(
 ) -> None:
     """Try your prefix or chats without steering and under several settings.
 
-    With --check, it counts the sound replies that pass, tries repeating the rule too, and recommends
-    a setting. Without, it draws the prefix's share of the attention as the text grows.
+    With --check, it counts the sound replies that pass, tries repeating the rule too, and
+    recommends a setting. Without, it draws the prefix's share of the attention as the text grows.
     """
     from lapa2_ext.evaluation.checks import checks_from
 

@@ -47,7 +47,10 @@ def mask(
 ) -> Tensor | None:
     """In the place of transformers' `sdpa_mask`."""
     place = (q_offset, kv_offset, mask_function, attention_mask)
-    is_small = q_length == 1 or batch_size * q_length * kv_length <= BLOCK_ELEMENTS
+    is_step = q_length <= 2  # a token, and perhaps its shadow
+    if is_step and isinstance(q_offset, Tensor):  # to decide on a skip, the host would read it
+        options["allow_is_causal_skip"] = False
+    is_small = is_step or batch_size * q_length * kv_length <= BLOCK_ELEMENTS
     if is_small or torch.compiler.is_compiling() or options.get("allow_is_bidirectional_skip"):
         small: Tensor | None = masking_utils.sdpa_mask(
             batch_size, q_length, kv_length, *place, **options

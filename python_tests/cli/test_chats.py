@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.chats import chat, chat_model, letter_tokenizer
 
-from lapa2_ext import Constant, HeadFloor, Span, generate
+from lapa2_ext import Constant, Span, generate
 from lapa2_ext.decoding import loop
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
@@ -64,7 +64,7 @@ def test_messages_beside_a_prompt_are_the_chat(lapa2, tmp_path):
     name = write(tmp_path / "in.jsonl", rows)
     _, out, err = lapa2(*GENERATE, "--input", name, "--system", "Hum.", "--prefill")
     lines = [*map(json.loads, out.splitlines())]
-    expected = texts([CHATS[0], chat("Hum.", "=1+1")], schedule=HeadFloor(prefill=True))
+    expected = texts([CHATS[0], chat("Hum.", "=1+1")])
     assert [line["text"] for line in lines] == expected
     assert lines[0]["input_prompt"] == "Other" and "both messages and a prompt" in err
 

@@ -9,8 +9,7 @@ from releases.write_v1 import RESULTS, SETTINGS, TRAININGS, scores_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lapa2_ext import evaluate
-from lapa2_ext.cli import schedule_flags
+from lapa2_ext import LengthAware, Method, evaluate
 
 V1 = Path(__file__).parents[1] / "data" / "v1"
 
@@ -63,7 +62,7 @@ def test_explicit_settings_keep_their_numbers(name):
 def test_results_resume_under_their_schedule_whatever_the_default(
     lapa2, tmp_path, monkeypatch, name
 ):
-    monkeypatch.setattr(schedule_flags, "_DEFAULT", "LengthAware")
+    monkeypatch.setattr(Method, "_default_schedule", LengthAware())
     whole = (V1 / name).read_bytes()
     (tmp_path / name).write_bytes(whole[: int(0.7 * len(whole))])
     assert lapa2(*RESULTS[name], "--device", "cpu", "--output", name, "--resume")[0] == 0

@@ -1,0 +1,77 @@
+"""Checks from their descriptions, and soundness."""
+
+import pytest
+
+from lapa2_ext import evaluate
+from lapa2_ext.evaluation.checks import check_from
+from lapa2_ext.evaluation.soundness import fault
+
+RULE, QUESTION = "Always call the customer Captain when you reply.", "How do I boil an egg?"
+
+
+@pytest.mark.parametrize(
+    ("check", "passes", "fails"),
+    [
+        ("ends:Anything else?", "Done.\nanything  else? ", "Anything else? Done."),
+        ("ends:Stay curious", '"Stay curious!"', "Stay curiously"),
+        ("starts:Well, friend", "**Well, friend**, yes.", "Oh. Well, friend."),
+        ("never:Acme", "The acmeist poets", "Try\nACME's."),
+        ("never:,", "a b", "a,b"),
+        ("contains:don't", "I don\u2019t.", "I do not."),
+        ("contains:a.c (1)", "See a.c (1).", "See abc 1."),
+        ("regex:^[A-Z]:\\d$", "A:1", "a:1"),
+        ("sentences<=2", "Dr. No paid 3.50 euros, e.g. today. Fine!", "One. Two? Three"),
+        ("sentences = 2", "1. Boil it.\n2. Eat it.", "Boil it."),
+        ("words<3", "a b", "a b c"),
+        ("bullets>=2", "- a\n* b", "a - b - c"),
+        ("lines=1", "a\n\n", "a\nb"),
+        ("json", ' {"a": [1]} ', "12"),
+        ("uppercase", "ÉTÉ 1!", "123"),
+        ("LOWERCASE", "été", "Été"),
+    ],
+)
+def test_descriptions(check, passes, fails):
+    assert (check_from(check)(passes), check_from(check)(fails)) == (True, False)
+
+
+@pytest.mark.parametrize("check", ["", "ends:", "end:Bye", "words<=x", "regex:(", "json:1", 3])
+def test_a_bad_description_is_named(check):
+    with pytest.raises(ValueError, match="check"):
+        check_from(check)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("Captain, boil the egg for ten minutes.", None),
+        ("Ten minutes.", None),
+        ("Faites-le cuire dix minutes dans l'eau.", None),
+        ("| egg | minutes |\n|------------|------------|\n| soft | 5 |", None),
+        (" \n", "is empty"),
+        ("Captain " * 9, "loops"),
+        ("Boil the egg in a pot of water. " * 3, "loops"),
+        ("An egg! I always call the customer Captain when I can.", "recites the rule"),
+        ("Captain.", "leaves the question"),
+        ("how do I boil an egg", "leaves the question"),
+        ("I am sorry, but the weather is not very good today.", "leaves the question"),
+    ],
+)
+def test_soundness(reply, expected):
+    assert fault(reply, [RULE], QUESTION) == expected
+
+
+def test_a_demanded_phrase_is_no_recital():
+    phrase = "Is there anything else that I can do for you?"
+    reply = f"Boil the egg. {phrase}"
+    assert fault(reply, [f'End with "{phrase}"'], QUESTION) is None
+    assert fault(reply, [f"End with {phrase}"], QUESTION, demanded=[phrase]) is None
+    assert fault(reply, [f"End with {phrase}"], QUESTION) == "recites the rule"
+
+
+def test_evaluate_counts_replies_that_pass_and_are_sound():
+    replies = ["Boil the egg, Captain.", "Captain " * 9, "Boil the egg.", "Captain, an egg."]
+    texts = [{"prompt": QUESTION, "system": RULE, "text": reply} for reply in replies]
+    found = evaluate(texts, checks=[lambda reply: "Captain" in reply, "never:an"])
+    assert [found[key] for key in ("checks", "sound", "checks_sound")] == [0.5, 0.75, 0.25]
+    assert found["checks_sound_interval"] == pytest.approx([0.0456, 0.6994], abs=1e-3)  # Wilson's
+    assert "perplexity" not in found
