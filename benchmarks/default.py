@@ -1,4 +1,4 @@
-"""Measures the default schedule at 512 tokens, on wordings and prompts that it was not tuned on."""
+"""Measures the default for a prefix at 512 tokens, on wordings that it was not tuned on."""
 
 import argparse
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import runs
 
-from lapa2_ext import evaluate, generate
+from lapa2_ext import HeadFloor, evaluate, generate
 
 CASES = {  # whether it is a chat, the prompts, and pairs of a positive and a negative prefix
     "openai-community/gpt2": (
@@ -39,7 +39,7 @@ CASES = {  # whether it is a chat, the prompts, and pairs of a positive and a ne
 METRICS = ["accuracy", "perplexity", "repetition", "echo", "relevance"]
 
 
-def write_texts(model: str, alpha: float | None) -> list[dict[str, Any]]:
+def write_texts(model: str, boost: float) -> list[dict[str, Any]]:
     chat, prompts, pairs = CASES[model]
     field = "system" if chat else "prefix"
     rows = [
@@ -51,7 +51,8 @@ def write_texts(model: str, alpha: float | None) -> list[dict[str, Any]]:
     results = generate(
         *runs.load(model),
         [row["prompt"] for row in rows],
-        alpha=alpha,
+        schedule=HeadFloor(echo_guard=True),
+        boost=boost,
         seed=0,
         batch_size=60,
         **options,
@@ -64,9 +65,9 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/default"))
     folder, rows = parser.parse_args().folder, []
     for model in CASES:
-        for setting, alpha in (("no bias", 0), ("default", None)):
+        for setting, boost in (("no bias", 0), ("HeadFloor", 1)):
             own = folder / model / setting
-            texts = runs.kept(own / "texts.json", functools.partial(write_texts, model, alpha))
+            texts = runs.kept(own / "texts.json", functools.partial(write_texts, model, boost))
             measure = functools.partial(evaluate, texts, metrics=METRICS)
             cell = functools.partial(runs.cell, runs.kept(own / "figures.json", measure))
             rows.append(

@@ -21,6 +21,7 @@ from transformers import LogitsProcessorList
 
 from lapa2_ext import Constant, LengthAware, ShareFloor, generate
 from lapa2_ext.control.guidance import guided
+from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.evaluation import rules
 from lapa2_ext.hf import loading
 
@@ -28,6 +29,12 @@ Chats = list[list[dict[str, str]]]
 Write = Callable[..., list[str]]  # of chats and the keywords of `generate`
 
 TOKENS, LONG_TOKENS, BATCH = 80, 400, 48
+
+
+class Uncalibrated(RuleBias):
+    """What a model gets that has no calibrated heads."""
+
+    _takes_heads = False
 
 
 def repeated(write: Write, chats: Chats, _: float) -> list[str]:
@@ -57,6 +64,7 @@ METHODS: dict[str, tuple[Callable[[Write, Chats, float], list[str]], list[float]
     "InstABoost": (steering(lambda x: {"schedule": Constant(x, prefill=True)}), [0.5, 1, 1.5]),
     "SpotLight": (steering(lambda x: {"schedule": ShareFloor(x, prefill=True)}), [0.1, 0.2, 0.3]),
     "shadow guidance": (steering(lambda x: {"boost": 0, "guidance": x}), [1, 2, 3]),
+    "the default, uncalibrated": (steering(lambda _: {"schedule": Uncalibrated()}), [0]),
     "the default": (steering(lambda _: {}), [0]),
 }
 
@@ -97,6 +105,7 @@ class Study:
         return {x: self.figures("choosing", cases, method, x) for x in METHODS[method][1]}
 
     def best(self, method: str) -> float:
+        """Its value for the setting."""
         if len(values := METHODS[method][1]) == 1:
             return values[0]
         return max(self.tried(method).items(), key=lambda pair: pair[1]["checks_sound"])[0]

@@ -50,3 +50,19 @@ def test_the_share_at_token_256_triples(request, name, text, prefix, span):
         )
     plain, steered = torch.stack(out.attentions[-1])[..., span].sum(-1).mean((0, 2, 3))
     assert steered >= 3 * plain > 0
+
+
+def test_the_shipped_heads_are_found_and_make_a_rule_hold(smollm):
+    questions = ["What is compost?", "Why do owls hoot?", "How do I fold a shirt?", "What is tin?"]
+    options = {"system": "Always call the customer Skipper.", "do_sample": False}
+    plain, boosted = (
+        [x.text for x in generate(*smollm, questions, boost=boost, max_new_tokens=24, **options)]
+        for boost in (0, 1)
+    )
+    assert sum("Skipper" in x for x in boosted) > sum("Skipper" in x for x in plain)
+    assert heads_for(smollm[0], None).origin.name == smollm[0].name_or_path
+
+
+def test_heads_ship_for_three_sizes_and_serve_no_other_model(distilgpt2):
+    names = {heads.origin.name.split("-")[1] for heads in head_files._shipped()}
+    assert names == {"135M", "360M", "1.7B"} and heads_for(distilgpt2[0], None) is None
