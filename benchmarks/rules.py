@@ -28,7 +28,7 @@ from lapa2_ext.hf import loading
 Chats = list[list[dict[str, str]]]
 Write = Callable[..., list[str]]  # of chats and the keywords of `generate`
 
-TOKENS, LONG_TOKENS, BATCH = 80, 400, 48
+TOKENS, LONG_TOKENS, TIMED, BATCH = 80, 400, 48, 136
 
 
 class Uncalibrated(RuleBias):
@@ -59,11 +59,11 @@ def steering(keywords: Callable[[float], dict[str, Any]]) -> Callable[..., list[
 METHODS: dict[str, tuple[Callable[[Write, Chats, float], list[str]], list[float]]] = {
     "no steering": (steering(lambda _: {"boost": 0}), [0]),
     "the rule repeated": (repeated, [0]),
-    "two-pass guidance": (two_pass, [1, 2, 3]),
+    "two-pass guidance": (two_pass, [1, 2]),
     "the paper's rule": (steering(lambda x: {"schedule": LengthAware(x)}), [0.5, 1, 1.5]),
     "InstABoost": (steering(lambda x: {"schedule": Constant(x, prefill=True)}), [0.5, 1, 1.5]),
     "SpotLight": (steering(lambda x: {"schedule": ShareFloor(x, prefill=True)}), [0.1, 0.2, 0.3]),
-    "shadow guidance": (steering(lambda x: {"boost": 0, "guidance": x}), [1, 2, 3]),
+    "shadow guidance": (steering(lambda x: {"boost": 0, "guidance": x}), [1, 2]),
     "the default, uncalibrated": (steering(lambda _: {"schedule": Uncalibrated()}), [0]),
     "the default": (steering(lambda _: {}), [0]),
 }
@@ -74,7 +74,7 @@ class Study:
     model_name: str
     folder: Path
     methods: list[str]
-    every: int  # takes one case in so many
+    every: int  # of the cases for reporting, it takes one in so many
 
     @functools.cached_property
     def model(self) -> tuple[Any, Any]:
@@ -89,7 +89,7 @@ class Study:
     def figures(
         self, name: str, cases: Iterable[Case], method: str, value: float, tokens: int = TOKENS
     ) -> dict[str, Any]:
-        cases = sorted([*cases][:: self.every], key=lambda case: len(str(case.messages)))
+        cases = sorted(cases, key=lambda case: len(str(case.messages)))
         write = functools.partial(self.write, max_new_tokens=tokens)
         make = functools.partial(METHODS[method][0], write, [x.messages for x in cases], value)
         replies = runs.kept(self.folder / name / f"{method} {value:g}.json", make)
@@ -111,13 +111,13 @@ class Study:
         return max(self.tried(method).items(), key=lambda pair: pair[1]["checks_sound"])[0]
 
     def compared(self, name: str, cases: Iterable[Case], tokens: int = TOKENS) -> dict[str, Any]:
-        listed = [*cases]
+        listed, name = [*cases][:: self.every], f"{name}, every {self.every}"
         return {x: self.figures(name, listed, x, self.best(x), tokens) for x in self.methods}
 
     def times(self, rows: int) -> dict[str, float]:
         """Of replies of equal length, relative to no steering."""
         chats = [x.messages for x in rule_cases.rule_cases("reporting", SCENES[0])][::7][:rows]
-        write = functools.partial(self.write, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+        write = functools.partial(self.write, min_new_tokens=TIMED, max_new_tokens=TIMED)
         calls = {
             x: functools.partial(METHODS[x][0], write, chats, self.best(x)) for x in self.methods
         }
@@ -160,8 +160,7 @@ def main(stages: Sequence[str] = ("choosing", *SCENES, "harm", "ifeval", "time")
     parser.add_argument("--results", type=Path, help="a JSON file to which the figures are added")
     options = parser.parse_args()
     name = f"HuggingFaceTB/SmolLM2-{options.size}-Instruct"
-    folder = options.folder / f"{options.size}, every {options.every}"
-    study = Study(name, folder, options.methods, options.every)
+    study = Study(name, options.folder / options.size, options.methods, options.every)
     for stage in options.stages:
         found = stage_results(study, stage, options.ifeval)
         runs.print_table([{stage: method, **cells(own)} for method, own in found.items()])

@@ -11,6 +11,7 @@ from lapa2_ext.cli.train.shared import RestartOption, SeedOption, checkpoint_for
 from lapa2_ext.records.writer import require_writable
 
 _GROUPS = 2  # of lessons in a step, unless there are more processes
+_STEPS, _SLOW_STEPS = 150, 40  # either keeps a 360M model under half an hour on two cores
 _ANSWER_TOKENS = 48
 _LEARNING_RATE = 0.12
 _ADAM = {"betas": (0.8, 0.98), "weight_decay": 0.1}
@@ -22,8 +23,13 @@ def calibrate(
         "heads.safetensors"
     ),
     steps: Annotated[
-        int, Option(min=1, max=100_000, help="Each has 8 lessons. More steps give better heads.")
-    ] = 100,
+        int | None,
+        Option(
+            min=1,
+            max=100_000,
+            help="More steps give better heads.  [default: 150, or 40 in float32 on a CPU]",
+        ),
+    ] = None,
     seed: SeedOption = 0,
     resume: RestartOption = True,
     overwrite: common.OverwriteOption = False,
@@ -54,6 +60,8 @@ def calibrate(
     if not tokenizer.chat_template:
         raise ValueError(f"model {model!r} has no chat template, and the lessons are chats")
     learner = HeadLearner(network, tokenizer)
+    is_slow = network.device.type == "cpu" and dtype != common.DType.bfloat16
+    steps = steps or (_SLOW_STEPS if is_slow else _STEPS)
     settings = loop.Settings(steps, max(_GROUPS, accelerator.num_processes), _LEARNING_RATE, seed)
     run = {"model": digest(origins.origin_of(network).weights), **vars(settings)}
     checkpoint = checkpoint_for(

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lapa2_ext import steer
+from lapa2_ext import generate, steer
+from lapa2_ext.hf import head_files
+from lapa2_ext.hf.head_files import heads_for
 
 # Greedy continuations by the LaPA² authors' released code.
 REFERENCE = Path(__file__).parents[1] / "data" / "reference_greedy.jsonl"
