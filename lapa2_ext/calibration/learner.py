@@ -18,7 +18,12 @@ from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import RequestBuilder
 
 _VALUE_SCALE = 0.22  # a head has many weights on the value, so each learns more slowly
-_PLAINNESS = 0.7  # the weight of the divergence from the plain model
+# The weight of the divergence from the plain model. That is the KL in both directions: from the
+# plain model alone, it would hardly mind a new token such as a forbidden name.
+_PLAINNESS = 0.5
+# The weight of a wish to end early. The divergence hardly feels it, but between two sentences, where
+# many tokens share the probability, a little is enough to end a greedy reply.
+_PATIENCE = 8.0
 _MOST_DEMANDED = 5  # the weight of all the tokens that a rule changed in one reply
 _FIRST_DEMANDED = 3.0  # of the first, which decides whether the others are reached
 _TOLERANCE = 0.07  # generalized cross-entropy's q: a token out of reach teaches little
@@ -57,9 +62,10 @@ class HeadLearner(nn.Module):
         tokens = torch.tensor([x for own in replies for x in own], device=log_p.device)
         demand = log_p.new_tensor([x for own in demands for x in own])
         misses = -(_TOLERANCE * log_p.gather(1, tokens[:, None])[:, 0]).expm1() / _TOLERANCE
-        free = demand == 0
-        drift = nn.functional.kl_div(log_p[free], plain[free], reduction="sum", log_target=True)
-        return (misses * demand).sum() + _PLAINNESS * drift
+        log_p, plain = log_p[demand == 0], plain[demand == 0]
+        excess = log_p.exp() - plain.exp()
+        drift, haste = (excess * (log_p - plain)).sum(), excess[:, self._end].relu().sum()
+        return (misses * demand).sum() + _PLAINNESS * drift + _PATIENCE * haste
 
     def _demands(self, lesson: Lesson) -> tuple[list[int], list[float]]:
         """The reply's tokens, and the weight of each: 0 where the rule changed nothing."""

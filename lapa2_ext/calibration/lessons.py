@@ -85,9 +85,9 @@ class Teacher:
 
     def lesson(self, earlier_turns: int) -> Lesson:
         kinds: dict[Callable[[], Lesson], int] = {
-            self._ruled: 83,
+            self._ruled: 80,
             self._translated: 5,
-            self._bland: 7,
+            self._bland: 10,
             self._quoted: 5,
         }
         if earlier_turns and self.random.random() < 0.12:
