@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import harness
 import rule_cases
@@ -21,7 +22,6 @@ from transformers import LogitsProcessorList
 
 from lapa2_ext import Constant, LengthAware, ShareFloor, generate
 from lapa2_ext.control.guidance import guided
-from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.evaluation import rules
 from lapa2_ext.hf import loading
 
@@ -31,10 +31,10 @@ Write = Callable[..., list[str]]  # of chats and the keywords of `generate`
 TOKENS, LONG_TOKENS, TIMED, BATCH = 80, 400, 48, 136
 
 
-class Uncalibrated(RuleBias):
-    """What a model gets that has no calibrated heads."""
-
-    _takes_heads = False
+def uncalibrated(write: Write, chats: Chats, _: float) -> list[str]:
+    """What a model gets for which no heads ship."""
+    with mock.patch("lapa2_ext.hf.head_files._shipped", list):
+        return write(chats)
 
 
 def repeated(write: Write, chats: Chats, _: float) -> list[str]:
@@ -64,7 +64,7 @@ METHODS: dict[str, tuple[Callable[[Write, Chats, float], list[str]], list[float]
     "InstABoost": (steering(lambda x: {"schedule": Constant(x, prefill=True)}), [0.5, 1, 1.5]),
     "SpotLight": (steering(lambda x: {"schedule": ShareFloor(x, prefill=True)}), [0.1, 0.2, 0.3]),
     "shadow guidance": (steering(lambda x: {"boost": 0, "guidance": x}), [1, 2]),
-    "the default, uncalibrated": (steering(lambda _: {"schedule": Uncalibrated()}), [0]),
+    "the default, uncalibrated": (uncalibrated, [0]),
     "the default": (steering(lambda _: {}), [0]),
 }
 

@@ -21,8 +21,8 @@ _VALUE_SCALE = 0.22  # a head has many weights on the value, so each learns more
 # The weight of the divergence from the plain model. That is the KL in both directions: from the
 # plain model alone, it would hardly mind a new token such as a forbidden name.
 _PLAINNESS = 0.5
-# The weight of a wish to end early. The divergence hardly feels it, but between two sentences, where
-# many tokens share the probability, a little is enough to end a greedy reply.
+# The weight of a wish to end early. The divergence hardly feels it, but between two sentences,
+# where many tokens share the probability, a little is enough to end a greedy reply.
 _PATIENCE = 8.0
 _MOST_DEMANDED = 5  # the weight of all the tokens that a rule changed in one reply
 _FIRST_DEMANDED = 3.0  # of the first, which decides whether the others are reached

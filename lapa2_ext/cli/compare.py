@@ -155,7 +155,7 @@ def compare(
             prompts,
             boost=factor,
             schedule=watched,
-            heads=heads if schedule._takes_heads else None,
+            heads=heads if schedule._is_rule_default else None,
             do_sample=True,
             num_return_sequences=samples or -(-_TEXTS // len(prompts)),
             min_new_tokens=max_new_tokens,

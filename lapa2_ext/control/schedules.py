@@ -36,7 +36,7 @@ class Schedule:
     echo_guard: bool | None = False
     # Whether to bias the prompt's own queries too, from the span's end on.
     prefill: bool = False
-    _takes_heads = False
+    _is_rule_default = False
 
     def __init__(self, *, prefill: bool | None = None) -> None:
         if prefill is not None:
@@ -159,7 +159,7 @@ class RuleBias(Schedule):
     alpha: float = values.DEFAULT_ALPHA
     echo_guard: bool | None = None
     prefill = True
-    _takes_heads = True
+    _is_rule_default = True
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         return length_aware(self.alpha, length.minimum(size * _MOST_DILUTION), size)

@@ -77,7 +77,7 @@ def steering_of_rows(
         if alpha is not None:
             raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
         schedule = schedule if spans is not None else with_full_guard(schedule)
-    if heads is not None and (alpha is not None or not (schedule or RuleBias())._takes_heads):
+    if heads is not None and (alpha is not None or not (schedule or RuleBias())._is_rule_default):
         raise ValueError("heads belong to the default, so give no alpha or schedule beside them")
     defaults = default_schedules(method, has_heads=heads is not None)
     if span is not None and heads is None:  # a prefix, given by its positions

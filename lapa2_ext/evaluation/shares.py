@@ -15,7 +15,7 @@ class Watched(Schedule):
 
     def __init__(self, schedule: Schedule, longest: int, device: torch.device) -> None:
         self._schedule, self.echo_guard = schedule, schedule.echo_guard
-        self.prefill, self._takes_heads = schedule.prefill, schedule._takes_heads
+        self.prefill, self._is_rule_default = schedule.prefill, schedule._is_rule_default
         self._sums = torch.zeros(longest + 1, 3, device=device)  # of 1, the share and the size
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from lapa2_ext.control.schedules import LengthAware
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.control.spans import Span, TokenSpan
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.hf import calibrated, echo
+from lapa2_ext.hf import echo, rule_spans
 from lapa2_ext.hf.chat import Encoder
 from lapa2_ext.hf.locator import Locator
 from lapa2_ext.hf.markers import markers_of
@@ -130,8 +130,7 @@ class RequestBuilder:
         if steering.anchor_alpha is not None:
             anchor = dataclasses.replace(steering, guidance=0)
             spans += anchor.placed(layout.anchor, LengthAware(steering.anchor_alpha))
-        if self._heads is not None:
-            spans = calibrated.with_heads(spans, self._heads, layout.locator)
+        spans = rule_spans.completed(spans, self._heads, layout.locator)
 
         if soft is None:
             spans = [_shifted(span, 0, self._virtual) for span in spans]
