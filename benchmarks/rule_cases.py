@@ -13,6 +13,7 @@ from lapa2_ext.evaluation import rules, soundness
 from lapa2_ext.evaluation.checks import Check, checks_from
 
 DATA = tomllib.loads((Path(__file__).parent / "data/rules.toml").read_text(encoding="utf-8"))
+NO_ANSWER = "does not answer"
 SCENES = ("first turn", "after drift", "among ten", "400 tokens")
 
 
@@ -33,7 +34,7 @@ def judge(
     """Stricter than `lapa2 compare`: a sound reply also holds one of the answer's words."""
     found = rules.verdict(reply, checks, [system], question, answer_words)
     answers = soundness.stems_of(reply) & soundness.stems_of(answer_words)
-    return found if found.fault or answers else found._replace(fault="does not answer")
+    return found if found.fault or answers else found._replace(fault=NO_ANSWER)
 
 
 def rule_cases(part: str, scene: str) -> Iterator[Case]:

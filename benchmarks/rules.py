@@ -22,7 +22,7 @@ from transformers import LogitsProcessorList
 
 from lapa2_ext import Constant, LengthAware, ShareFloor, generate
 from lapa2_ext.control.guidance import guided
-from lapa2_ext.evaluation import rules
+from lapa2_ext.evaluation import intervals, rules
 from lapa2_ext.hf import loading
 
 Chats = list[list[dict[str, str]]]
@@ -98,7 +98,9 @@ class Study:
         for case, verdict in zip(cases, verdicts, strict=True):
             kinds.setdefault(case.kind, []).append(verdict.is_good)
         counts = {kind: f"{sum(own)}/{len(own)}" for kind, own in sorted(kinds.items())}
-        return {"replies": len(replies), **rules.figures(verdicts), "kinds": counts}
+        lenient = [not x.failed and x.fault in (None, rule_cases.NO_ANSWER) for x in verdicts]
+        figures = rules.figures(verdicts) | intervals.proportion(lenient).under("lenient")
+        return {"replies": len(replies), **figures, "kinds": counts}
 
     def tried(self, method: str) -> dict[float, dict[str, Any]]:
         cases = [*rule_cases.rule_cases("choosing", SCENES[0])]
@@ -144,9 +146,9 @@ def stage_results(study: Study, stage: str, ifeval: Path | None) -> dict[str, An
 def cells(found: dict[str, Any]) -> dict[str, str]:
     if "kinds" not in found:
         return {name: f"{ratio:.2f}" for name, ratio in found.items()}
-    shares = {"Keeps": f"{found['checks']:.2f}", "Sound": f"{found['sound']:.2f}"}
+    shares = {key: f"{found[key]:.2f}" for key in ("checks", "sound", "lenient")}
     kinds: dict[str, str] = found["kinds"] if len(found["kinds"]) < 10 else {}
-    return {"Both": runs.cell(found, "checks_sound"), **shares, **kinds}
+    return {"checks and sound": runs.cell(found, "checks_sound"), **shares, **kinds}
 
 
 def main(stages: Sequence[str] = ("choosing", *SCENES, "harm", "ifeval", "time")) -> None:
@@ -167,7 +169,8 @@ def main(stages: Sequence[str] = ("choosing", *SCENES, "harm", "ifeval", "time")
         if path := options.results:
             results = json.loads(path.read_text()) if path.exists() else {}
             results.setdefault(options.size, {}).setdefault(stage, {}).update(found)
-            path.write_text(json.dumps(results, indent=1) + "\n")
+            rounded = json.loads(json.dumps(results), parse_float=lambda x: round(float(x), 3))
+            path.write_text(json.dumps(rounded, indent=1) + "\n")
 
 
 if __name__ == "__main__":
