@@ -24,4 +24,4 @@ class HeadBias:
         weights = self.weights[layer].unflatten(0, (groups, -1))
         with torch.autocast(v.device.type, enabled=False):
             by_role = (features[:, :, None] @ weights.mT).flatten(1, 2)
-        return (by_role[..., None] * self.boosts).sum(dim=3)
+        return torch.sum(by_role[..., None] * self.boosts, dim=3)

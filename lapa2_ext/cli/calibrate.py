@@ -72,8 +72,15 @@ def calibrate(
     if accelerator.is_main_process:
         print(f"asking the model {len(questions)} questions", file=sys.stderr)
     chats = [*map(lessons.plain_chat, questions)]
-    options = {"do_sample": False, "max_new_tokens": _ANSWER_TOKENS, "batch_size": 64}
-    results = generate(network, tokenizer, chats, boost=0, **options)
+    results = generate(
+        network,
+        tokenizer,
+        chats,
+        boost=0,
+        do_sample=False,
+        max_new_tokens=_ANSWER_TOKENS,
+        batch_size=64,
+    )
     answers = {x: said for x, y in zip(questions, results, strict=True) if (said := y.text.strip())}
     if not answers:
         raise ValueError(f"model {model!r} answers nothing, so no lesson can be made")

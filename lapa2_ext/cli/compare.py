@@ -4,6 +4,7 @@ import functools
 import statistics
 import sys
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -115,14 +116,14 @@ def compare(
     is_chat = system is not None or not all(isinstance(x, str) for x in prompts)
     has_rules = is_chat or any(spans) or heads is not None
     given = {"floor": floor or [], "alpha": alpha or [], "bias": bias or []}
-    settings = _settings(*given.values(), boost or [], prefill, full_guard, has_rules)
+    settings = _settings(given, boost or [], prefill, full_guard, has_rules)
     guidance = [values.not_negative("--guidance", x) for x in guidance or ()]
     name = model or (common.DEFAULT_CHAT_MODEL if is_chat else common.DEFAULT_MODEL)
     network, tokenizer = common.load_model(name, device, dtype)
     shared: dict[str, Any] = {"prefix": prefix, "system": systems, "seed": seed}
     shared |= {"spans": None if all(x is None for x in spans) else spans}
     shared |= {"batch_size": batch_size, "max_new_tokens": max_new_tokens}
-    write = functools.partial(generate, network, tokenizer, **shared)
+    write: Callable[..., Any] = functools.partial(generate, network, tokenizer, **shared)
 
     if checks:
         from lapa2_ext.cli.trial import Trial, settings_to_try
@@ -203,9 +204,7 @@ def _words(messages: Messages, number: int) -> str:
 
 
 def _settings(
-    floors: list[float],
-    alphas: list[float],
-    biases: list[float],
+    flags: dict[str, list[float]],
     boosts: list[float],
     prefill: bool,
     full_guard: bool,
@@ -214,6 +213,7 @@ def _settings(
     """Each schedule under each boost."""
     from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, RuleBias, ShareFloor
 
+    floors, alphas, biases = flags["floor"], flags["alpha"], flags["bias"]
     given = bool(floors or alphas or biases)
     alphas = alphas if given or boosts else [0.5, 1]
     schedules = {

@@ -42,7 +42,8 @@ class InputRow:
         return json.dumps([*parts, passed_values(self.passed), *own], sort_keys=True).encode()
 
     def lines(self, group: RequestGroup, texts: list[str], settings: Line) -> list[Line]:
-        shown = self.shown | ({} if group.boosted else {"alpha": 0.0, "schedule": None}) | settings
+        unboosted: Line = {} if group.boosted else {"alpha": 0.0, "schedule": None}
+        shown = self.shown | unboosted | settings
         calibrations = (x.calibration for request in group.requests for x in request.spans)
         if calibration := next(filter(None, calibrations), None):
             shown["schedule"] = shown["schedule"] | {"heads": calibration[0].digest}

@@ -171,8 +171,8 @@ class RequestBuilder:
         ids, locator = start + own, Locator(self._tokenizer, own, name, first=len(start))
         if self._joint is not None:
             # Each span has its text's length but begins at the start token, so it ends one short.
-            sizes = (min(len(self.encoder.text(text)), len(ids)) for text in (prefix, prompt))
-            return _Layout(ids, locator, *map(range, sizes))
+            span, anchor = (range(len(self.encoder.text(x)))[: len(ids)] for x in (prefix, prompt))
+            return _Layout(ids, locator, span, anchor)
         span = locator.find(prefix, whole_words=True) if prefix else _NOWHERE
         return _Layout(ids, locator, span, range(max(span.stop, len(start)), len(ids)))
 
