@@ -23,12 +23,14 @@ METHODS: dict[str, Callable[[str, str], Method]] = {
     "Air-Decoding": Air,
 }
 AUTHORS = {"alpha": 2, "reference_layout": True}
-ALPHAS = [0.25, 0.5, 0.75, 1]
+ALPHAS = [0.25, 0.5]
 FOR_CHOOSING = ["The hotel", "Our trip", "The concert", "This morning", "The new phone"] * 2
 MOST_REPETITION = 0.15  # an alpha above this wins by parroting
 
 
-def figures(folder: Path, method: str, prompts: list[str], **settings: Any) -> dict[str, Any]:
+def figures(
+    folder: Path, method: str, prompts: list[str], tokens: int = TOKENS, **settings: Any
+) -> dict[str, Any]:
     def write(target: str, rival: str) -> list[dict[str, Any]]:
         results = generate(
             *runs.load(MODEL),
@@ -36,8 +38,8 @@ def figures(folder: Path, method: str, prompts: list[str], **settings: Any) -> d
             method=METHODS[method](PREFIXES[target], PREFIXES[rival]),
             seed=len(prompts) + (target == "negative"),
             batch_size=len(prompts),
-            min_new_tokens=TOKENS,
-            max_new_tokens=TOKENS,
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
             **settings,
         )
         fields = {"prefix": PREFIXES[target], "target": target, "model": MODEL}
@@ -58,13 +60,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path, metavar="PROMPTS")
     parser.add_argument("--folder", type=Path, default=Path("build/claim"), help="for the work")
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="of each text in the table")
     options, rows = parser.parse_args(), []
     prompts = [json.loads(line)["prompt"] for line in options.prompts.read_text().splitlines()]
     alpha = best_alpha(options.folder / "choosing")
-    settings = {"off": {"alpha": 0}, "the authors'": AUTHORS, f"alpha {alpha}": {"alpha": alpha}}
+    settings: dict[str, dict[str, Any]] = {
+        "off": {"alpha": 0},
+        "the authors'": AUTHORS,
+        f"alpha {alpha}": {"alpha": alpha},
+    }
     for method in METHODS:
         for name, setting in settings.items():
-            found = figures(options.folder / method / name, method, prompts, **setting)
+            folder = options.folder / str(options.tokens) / method / name
+            found = figures(folder, method, prompts, options.tokens, **setting)
             cell = functools.partial(runs.cell, found)
             rows.append(
                 {

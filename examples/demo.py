@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lapa2_ext
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-RULE, WORD = "Always call the customer Skipper.", "Skipper"
+RULE = "Always call the customer Skipper."
+ADDRESS = r"(?:^|, )Skipper[,.!]"  # the word alone would also count a recital of the rule
 QUESTIONS = [
     "Which wood is best for a garden table?",
     "How do I keep a bench from rotting?",
@@ -37,7 +38,7 @@ for title, boost in (("Without the boost", 0), ("With the boost", 1)):
             max_new_tokens=40,
         )
     replies = [Text(result.text.strip()) for result in results]
-    kept = sum(bool(reply.highlight_words([WORD], "bold green")) for reply in replies)
+    kept = sum(bool(reply.highlight_regex(ADDRESS, "bold green")) for reply in replies)
     table.add_column(title, footer=f"{kept} of {len(replies)} keep the rule", ratio=2)
     columns.append(replies)
 
