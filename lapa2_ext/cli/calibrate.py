@@ -11,7 +11,7 @@ from lapa2_ext.cli.train.shared import RestartOption, SeedOption, checkpoint_for
 from lapa2_ext.records.writer import require_writable
 
 _GROUPS = 2  # of lessons in a step, unless there are more processes
-_STEPS, _SLOW_STEPS = 150, 40  # either keeps a 360M model under half an hour on two cores
+_STEPS, _SLOW_STEPS = 150, 40  # the aim is half an hour for a 360M model on two cores
 _ANSWER_TOKENS = 48
 _LEARNING_RATE = 0.12
 _ADAM = {"betas": (0.8, 0.98), "weight_decay": 0.1}
