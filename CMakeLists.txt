@@ -18,17 +18,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 add_subdirectory(csrc/kernels/cpu)
 
-if(LAPA2_CUDA AND NOT CMAKE_CUDA_COMPILER)
-  find_program(nvcc NAMES $ENV{CUDACXX} nvcc HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin)
-  if(nvcc)
-    set(CMAKE_CUDA_COMPILER ${nvcc})
-  endif()
-endif()
-
-if(LAPA2_CUDA AND CMAKE_CUDA_COMPILER)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 90-virtual)  # the PTX serves later cards
-  endif()
+include(csrc/kernels/find_nvcc.cmake)
+if(cuda_works)
   enable_language(CUDA)
   add_library(cuda_kernels STATIC csrc/kernels/launch.cu)
   target_include_directories(cuda_kernels PUBLIC csrc/kernels)

@@ -1,6 +1,5 @@
-// Each kernel's bandwidth beside a copy's, as a table with tabs. A copy's bytes count twice, as
-// read and written. Every timed call reads a part of memory that no recent call has touched.
-#include <chrono>
+// Each kernel's bandwidth beside what the memory can do, as a table with tabs. Every timed call
+// reads a part of memory that no recent call has touched.
 #include <cstdio>
 #include <random>
 #include <stdexcept>
@@ -8,7 +7,7 @@
 
 #include "host_floats.h"
 #include "machine.h"
-#include "plan.h"
+#include "records.h"
 
 using namespace lapa2;
 
@@ -59,23 +58,23 @@ class Pool {
 template <class Call>
 double median_seconds(Call call) {
   const auto round = [&](int calls) {
-    machine::finish();
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < calls; ++i) call();
-    machine::finish();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
+    return machine::seconds([&] {
+             for (int i = 0; i < calls; ++i) call();
+           }) /
+           calls;
   };
-  const int calls = 1 + static_cast<int>(machine::kRoundSeconds / round(1));
+  const int calls = 1 + static_cast<int>(machine::kRoundSeconds / round(2));
   std::vector<double> times(9);
   for (double& time : times) time = round(calls);
   std::sort(times.begin(), times.end());
   return times[times.size() / 2];
 }
 
-double copy_bandwidth() {
-  const size_t bytes = std::min(machine::pool_bytes() / 4, size_t{2} << 30);
-  const auto source = upload(std::vector<char>(bytes, 1)), target = machine::allocate(bytes);
-  return 2 * bytes / median_seconds([&] { machine::copy(target.get(), source.get(), bytes); });
+double best_bandwidth() {
+  const size_t bytes = std::min(machine::pool_bytes() / 2, size_t{4} << 30);
+  const auto memory = upload(std::vector<char>(bytes, 1));
+  return bytes /
+         median_seconds([&] { machine::move_bytes(static_cast<char*>(memory.get()), bytes); });
 }
 
 void require_close(double actual, double expected, double tolerance) {
@@ -84,14 +83,14 @@ void require_close(double actual, double expected, double tolerance) {
                            std::to_string(expected));
 }
 
-void report(const char* kernel, DType dtype, std::initializer_list<int> shape, double bytes,
-            double seconds) {
-  static const double copy = copy_bandwidth();
+void report(const char* kernel, DType dtype, std::initializer_list<int> shape, int splits,
+            double bytes, double seconds) {
+  static const double best = best_bandwidth();
   std::string sizes;
   for (int size : shape) sizes.append(sizes.empty() ? "" : "x").append(std::to_string(size));
-  std::printf("%s\t%s\t%s\t%.1f\t%.1f\t%.1f\t%.1f\t%.2f\n", kernel,
-              dtype == DType::kFloat32 ? "float32" : "bfloat16", sizes.c_str(), bytes / 1e6,
-              seconds * 1e6, bytes / seconds / 1e9, copy / 1e9, bytes / seconds / copy);
+  std::printf("%s\t%s\t%s\t%d\t%.1f\t%.1f\t%.1f\t%.1f\t%.2f\n", kernel,
+              dtype == DType::kFloat32 ? "float32" : "bfloat16", sizes.c_str(), splits, bytes / 1e6,
+              seconds * 1e6, bytes / seconds / 1e9, best / 1e9, bytes / seconds / best);
   std::fflush(stdout);
 }
 
@@ -121,7 +120,7 @@ void check_vector(const Params& p, const Pool<T>& pool, const std::vector<T>& q,
 }
 
 template <class T>
-void time_attention(Pool<T>& pool, DType dtype, const machine::Shape& s) {
+void time_attention(Pool<T>& pool, DType dtype, const machine::Shape& s, int splits = 0) {
   const int64_t head = int64_t{s.keys} * s.size, count = head * s.kv_heads * s.rows;
   if (2 * count * sizeof(T) > pool.bytes()) return;  // it does not fit
 
@@ -135,7 +134,7 @@ void time_attention(Pool<T>& pool, DType dtype, const machine::Shape& s) {
   const auto q = upload(queries), spans = upload(edges), bias = upload(std::vector{kBias});
   p.q = {q.get(), s.heads * s.size, s.size, s.size};
   p.spans = static_cast<int32_t*>(spans.get()), p.bias = static_cast<float*>(bias.get());
-  p.splits = machine::choose_splits(p);
+  p.plan = splits ? plan_with(p, splits, 0) : machine::choose_plan(p);
   const auto out = machine::allocate(queries.size() * sizeof(T));
   const auto workspace = machine::allocate(workspace_floats(p) * sizeof(float));
   p.out = out.get(), p.workspace = static_cast<float*>(workspace.get());
@@ -148,51 +147,58 @@ void time_attention(Pool<T>& pool, DType dtype, const machine::Shape& s) {
   };
   call();
   for (int64_t vector : {int64_t{0}, p.vectors() - 1}) check_vector(p, pool, queries, vector);
-  report("attention", dtype, {s.rows, s.heads, s.kv_heads, s.keys, s.size}, 2 * count * sizeof(T),
+  report(splits ? "other splits" : "attention", dtype,
+         {s.rows, s.heads, s.kv_heads, s.keys, s.size}, p.plan.records, 2 * count * sizeof(T),
          median_seconds(call));
 }
 
 #ifndef __CUDACC__
-void time_linear(Pool<float>& pool, int rows, int inputs, int outputs, bool transposed) {
-  const std::vector<float> x = random_values<float>(rows * inputs, 1);
-  std::vector<float> out(rows * outputs);
-  cpu::Linear p{rows, inputs, outputs, x.data(), nullptr, inputs, 1, nullptr, out.data()};
+template <class T>
+void time_linear(Pool<T>& pool, DType dtype, int rows, int inputs, int outputs, bool transposed) {
+  const std::vector<T> x = random_values<T>(rows * inputs, 1);
+  std::vector<T> out(rows * outputs);
+  cpu::Linear p{dtype, rows, inputs, outputs, x.data(), nullptr, inputs, 1, nullptr, out.data()};
   if (transposed) p.output_stride = 1, p.input_stride = outputs;
   const auto call = [&] {
     p.weight = pool.take(inputs * outputs);
     cpu::run_linear(p, machine::threads());
   };
   call();
+  const T* weights = static_cast<const T*>(p.weight) + (outputs - 1) * p.output_stride;
   double last = 0;
   for (int i = 0; i < inputs; ++i) {
-    last +=
-        x[(rows - 1) * inputs + i] * p.weight[(outputs - 1) * p.output_stride + i * p.input_stride];
+    last += widen(x[(rows - 1) * inputs + i]) * widen(weights[i * p.input_stride]);
   }
-  require_close(out.back(), last, 1e-3);
-  report(transposed ? "linear, transposed" : "linear", DType::kFloat32, {rows, inputs, outputs},
-         4.0 * inputs * outputs, median_seconds(call));
+  require_close(widen(out.back()), last, sizeof(T) == 4 ? 1e-3 : 1);
+  report(transposed ? "linear, transposed" : "linear", dtype, {rows, inputs, outputs}, 1,
+         1.0 * sizeof(T) * inputs * outputs, median_seconds(call));
 }
 #endif
 
 }  // namespace
 
 int main() try {
-  std::puts("kernel\tdtype\tshape\tMB\tus\tGB/s\tcopy GB/s\tof copy");
+  std::printf("kernel\tdtype\tshape\tsplits\tMB\tus\tGB/s\t%s GB/s\tof %s\n", machine::kCeiling,
+              machine::kCeiling);
   for (const DType dtype : machine::kDTypes) {
     visit_dtype(dtype, [&](auto element) {
       Pool<decltype(element)> pool;
       for (const machine::Shape& shape : machine::shapes()) time_attention(pool, dtype, shape);
+      for (const machine::Shape& shape : machine::split_shapes()) {
+        for (int splits = 1; splits <= 64 && splits * 64 <= shape.keys; splits *= 2) {
+          time_attention(pool, dtype, shape, splits);
+        }
+      }
+#ifndef __CUDACC__
+      for (const bool transposed : {false, true}) {
+        for (const int rows : {1, 16, 48}) {
+          time_linear(pool, dtype, rows, 768, 3072, transposed);
+          time_linear(pool, dtype, rows, 3072, 768, transposed);
+        }
+      }
+#endif
     });
   }
-#ifndef __CUDACC__
-  Pool<float> pool;
-  for (const bool transposed : {false, true}) {
-    for (const int rows : {1, 16, 48}) {
-      time_linear(pool, rows, 768, 3072, transposed);
-      time_linear(pool, rows, 3072, 768, transposed);
-    }
-  }
-#endif
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -1,6 +1,9 @@
 """Times whole generations, sampled with top-k 200, against the stock `generate()` with no bias."""
 
 import functools
+import os
+import subprocess
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +14,8 @@ from models import PREFIX, PROMPT, random_model
 import lapa2_ext
 
 # The model's shape, its numbers of rows, the new tokens and the rounds.
-SETTINGS = {"cpu": ("gpt2", [16], 256, 3), "cuda": ("Llama-3-8B", [1, 32], 128, 3)}
+SETTINGS = {"cpu": ("gpt2", [16], 256, 3), "cuda": ("Llama-3-8B", [1, 32], 256, 1)}
 QUICK = ("tiny", [2], 8, 1)
-SCHEDULE = lapa2_ext.ShareFloor()  # the most work: it closes the loop in every layer
 
 
 def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[..., object]]:
@@ -22,12 +24,10 @@ def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[...,
     stock = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **sampling}
 
     def steer(**options: Any) -> object:
-        with lapa2_ext.steer(model, span=(1, 4), schedule=SCHEDULE):
+        with lapa2_ext.steer(model, span=(1, 4), schedule=lapa2_ext.HeadFloor()):
             return model.generate(**stock, **options)
 
-    ours = functools.partial(
-        lapa2_ext.generate, model, tokenizer, PROMPT, schedule=SCHEDULE, **sampling
-    )
+    ours = functools.partial(lapa2_ext.generate, model, tokenizer, PROMPT, **sampling)
     air = lapa2_ext.Air(PREFIX, against="7 8 9")
     return {
         "stock": functools.partial(model.generate, **stock),
@@ -60,14 +60,44 @@ def check(runs: dict[str, Callable[..., object]], tolerance: float) -> None:
             raise SystemExit(f"the logits are off by {error:.1%}")
 
 
+def in_another_version(folder: str) -> Callable[[], object]:
+    """Starts this script on that package. Each call has it generate once, and waits for that."""
+    worker = subprocess.Popen(
+        [sys.executable, *sys.argv, "--earlier", "-"],
+        env=os.environ | {"PYTHONPATH": folder},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+    def wait() -> None:
+        if not worker.stdout.readline().startswith(os.path.realpath(folder)):
+            raise SystemExit(f"the package in {folder} did not run")
+
+    wait()
+    return lambda: (print(file=worker.stdin, flush=True), wait())
+
+
+def serve(call: Callable[[], object]) -> None:
+    print(os.path.realpath(lapa2_ext.__file__), flush=True)
+    for _ in sys.stdin:
+        call()
+        print(os.path.realpath(lapa2_ext.__file__), flush=True)
+
+
 def main() -> None:
-    options, table = harness.arguments(__doc__), harness.Table()
+    options = harness.arguments(__doc__, earlier="a built checkout of another version, to time too")
     shape, row_counts, tokens, rounds = QUICK if options.quick else SETTINGS[options.device]
-    model, tokenizer = random_model(shape, options.device)
-    for rows in row_counts:
+    (model, tokenizer), table = random_model(shape, options.device), harness.Table()
+    for rows in row_counts[: 1 if options.earlier else None]:
         runs = contenders(model, tokenizer, rows)
         check(runs, tolerance=1e-4 if model.dtype == torch.float32 else 0.15)
         calls = {name: functools.partial(run, max_new_tokens=tokens) for name, run in runs.items()}
+        if options.earlier == "-":
+            serve(calls["generate"])
+            return
+        if options.earlier:
+            calls["generate, earlier"] = in_another_version(options.earlier)
         times = harness.medians(calls, rounds, options.device)
         for name, time in times.items():
             case = {"model": shape, "rows": rows, "tokens": tokens, "loop": name}

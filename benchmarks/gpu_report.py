@@ -1,7 +1,7 @@
 """Builds, tests and benchmarks this checkout on a GPU, offline, and writes one results file.
 
-It stops within 8 minutes. The file is rewritten after each stage, and a stage that runs out of time
-keeps what it had printed. `--device cpu` measures the CPU, with no limit on the time.
+It stops within 8 minutes, or `--seconds`. The file is replaced after each stage, and a stage that
+fails or runs out of time keeps what it had printed. `--device cpu` measures the CPU, with no limit.
 """
 
 import argparse
@@ -17,14 +17,19 @@ import sys
 import sysconfig
 import tempfile
 import time
-from importlib import metadata
+from collections.abc import Sequence
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 FORMAT_VERSION = 1
 GPU_SECONDS = 465
-SANITIZED_TESTS = ["one_split_and_several", "holes_in_the_mask_and_an_unused_tail", "views"]
+BUILD_STAGES = ("configure", "build")
+SANITIZED_TESTS = [
+    *("one_split_and_several", "holes_in_the_mask_and_an_unused_tail", "views", "paged_caches"),
+    *("a_block_outside_the_pool_holds_no_key", "logits_that_keep_rising", "everything_at_once"),
+]
 
 
 class Stage(NamedTuple):
@@ -41,11 +46,13 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
         "LAPA2_EXTENSION": "ON",
         "Python_EXECUTABLE": sys.executable,
     }
+    settings |= {"CMAKE_CUDA_ARCHITECTURES": "native"} if on_gpu else {"LAPA2_CUDA": "OFF"}
     configure = ["cmake", "-G", "Ninja", "-S", ROOT, "-B", build]
     configure += [f"-D{name}={value}" for name, value in settings.items()]
     programs = ["gpu_ptx", "gpu_attention"] if on_gpu else ["cpu_attention", "cpu_linear"]
     pytest = [sys.executable, "-m", "pytest", "-q"]
     gpu_tests = ["-m", "gpu", *(f"python_tests/{part}" for part in ("ops", "hf", "decoding"))]
+    gpu_tests += ["-n", "12"] if util.find_spec("xdist") else []  # Triton compiles for each case
     pytest += gpu_tests if on_gpu else ["python_tests/decoding/test_loop.py"]
 
     def benchmark(name: str, seconds: int) -> Stage:
@@ -59,14 +66,16 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
             "build", ["cmake", "--build", build, "-t", "_C", f"{device}_bandwidth", *programs], 180
         ),
         *(Stage(program, [tests / program], 40) for program in programs),
-        Stage("pytest", pytest, 80),
+        Stage("pytest", pytest, 150),
         *(
-            Stage(tool, [*sanitizer, tool, tests / "gpu_attention", *SANITIZED_TESTS], 20)
+            Stage(tool, [*sanitizer, tool, tests / "gpu_attention", *SANITIZED_TESTS], 30)
             for tool in ("memcheck", "racecheck", "synccheck") * on_gpu
         ),
         Stage("bandwidth", [build / "benchmarks" / f"{device}_bandwidth"], 40),
-        benchmark("generation", 110),
+        benchmark("options", 60),
+        benchmark("generation", 130),
         benchmark("op", GPU_SECONDS),
+        benchmark("chats", 70),
         benchmark("memory", 30),
     ]
 
@@ -77,7 +86,8 @@ def run(command: list[str | Path], seconds: float | None = None) -> tuple[str, s
         [sysconfig.get_path("scripts"), os.environ["PATH"], "/usr/local/cuda/bin"]
     )
     imports = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PATH": path, "PYTHONPATH": imports, "HF_HUB_OFFLINE": "1"}
+    environment = {**os.environ, "PATH": path, "PYTHONPATH": imports}
+    environment |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             process = subprocess.Popen(
@@ -92,6 +102,8 @@ def run(command: list[str | Path], seconds: float | None = None) -> tuple[str, s
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # the next stage needs its memory
+                process.wait(5)
         log.seek(0)
         return outcome, log.read().replace(f"{ROOT}/", "")
 
@@ -125,7 +137,7 @@ def _value(cell: str) -> Any:
 
 def describe(device: str, commit: str | None) -> dict[str, Any]:
     def first_line(*command: str) -> str | None:
-        outcome, output = run([*command])
+        outcome, output = run([*command], 10)
         return output.strip().partition("\n")[0] if outcome == "passed" else None
 
     if device == "cuda":
@@ -146,6 +158,34 @@ def describe(device: str, commit: str | None) -> dict[str, Any]:
     }
 
 
+def run_stages(
+    plan: Sequence[Stage], report: dict[str, Any], path: Path, deadline: float | None
+) -> bool:
+    """Whether all passed. With no deadline, no stage has a limit either."""
+    results = report["stages"] = {stage.name: {"outcome": "not run"} for stage in plan}
+
+    def save() -> None:
+        draft = path.with_suffix(".part")
+        draft.write_text(json.dumps(report, indent=1) + "\n")
+        draft.replace(path)
+
+    save()  # a path that cannot be written must not cost the run
+    for name, command, seconds in plan:
+        begin = time.monotonic()
+        limit = None if deadline is None else min(seconds, deadline - begin)
+        if limit is not None and limit <= 0:
+            break
+        outcome, output = run(command, limit)
+        taken, passed = round(time.monotonic() - begin), outcome == "passed"
+        results[name] = {"outcome": outcome, "seconds": taken, **read_output(output, passed)}
+        save()
+        print(f"== {name}: {outcome} in {taken} s")
+        print("" if name in BUILD_STAGES and passed else output[-4000:], end="", flush=True)
+        if name in BUILD_STAGES and not passed:
+            break
+    return all(result["outcome"] == "passed" for result in results.values())
+
+
 def main() -> None:
     start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -154,6 +194,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE.json")
     parser.add_argument("--commit", help="the commit to record, for a copy without .git")
     parser.add_argument("--only", nargs="+", metavar="STAGE", help="these stages, after the build")
+    parser.add_argument("--seconds", type=float, default=GPU_SECONDS, help="the limit on a GPU")
     options = parser.parse_args()
     build = ROOT / "build" / "report"
     plan = stages(options.device, options.quick, build)
@@ -162,26 +203,15 @@ def main() -> None:
     partial = options.quick or options.only  # must not replace the current figures
     folder = build if partial else ROOT / "benchmarks" / "results"
     path = options.output or folder / f"{options.device}.json"
-    report = {**describe(options.device, options.commit), "quick": options.quick, "stages": {}}
+    report = {**describe(options.device, options.commit), "quick": options.quick}
     path.parent.mkdir(parents=True, exist_ok=True)
-
-    for name, command, seconds in plan:
-        builds = name in ("configure", "build")
-        if options.only and not builds and name not in options.only:
-            continue
-        begin = time.monotonic()
-        limit = min(seconds, start + GPU_SECONDS - begin) if options.device == "cuda" else None
-        outcome, output = run(command, limit)
-        taken = round(time.monotonic() - begin)
-        print(f"== {name}: {outcome} in {taken} s", flush=True)
-        print("" if builds and outcome == "passed" else output[-4000:], end="", flush=True)
-        found = read_output(output, outcome == "passed")
-        report["stages"][name] = {"outcome": outcome, "seconds": taken, **found}
-        path.write_text(json.dumps(report, indent=1) + "\n")
-        if builds and outcome != "passed":
-            break
+    if options.only:
+        plan = [stage for stage in plan if stage.name in (*BUILD_STAGES, *options.only)]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so the stage is stopped too
+    deadline = start + options.seconds if options.device == "cuda" else None
+    passed = run_stages(plan, report, path, deadline)
     print(f"Wrote {path}")
-    sys.exit(any(stage["outcome"] != "passed" for stage in report["stages"].values()))
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

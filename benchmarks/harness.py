@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping
 import torch
 
 
-def arguments(description: str | None) -> argparse.Namespace:
+def arguments(description: str | None, **own: str) -> argparse.Namespace:
+    """`own` has the help for each further option, which takes a text."""
     parser = argparse.ArgumentParser(description=description)
+    for name, text in own.items():
+        parser.add_argument(f"--{name}", help=text)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to rehearse the run")
@@ -31,6 +34,22 @@ def medians(
     """Seconds for each call. They take turns, so a drift of the machine reaches them all."""
     times = [{name: seconds(call, device) for name, call in calls.items()} for _ in range(rounds)]
     return {name: statistics.median(lap[name] for lap in times) for name in calls}
+
+
+def as_one(calls: list[Callable[[], object]], device: str) -> Callable[[], None]:
+    """All the calls, warmed up. On a GPU they are a graph, so that Python sets no pace."""
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    run()
+    if device == "cpu":
+        return run
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return lambda: (graph.replay(), calls)[0]  # the graph needs the calls' tensors alive
 
 
 class Table:

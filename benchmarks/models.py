@@ -12,6 +12,12 @@ _LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "num_key_value
 SHAPES = {
     "gpt2": {"model_type": "gpt2"},
     "Llama-3-8B": {**_LLAMA, "vocab_size": 128256, "intermediate_size": 14336},
+    "SmolLM2-360M": {
+        **_LLAMA,
+        **{"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32},
+        **{"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_size": 49152},
+        "tie_word_embeddings": True,
+    },
     "SmolLM2-135M, 8 layers": {
         **_LLAMA,
         **{"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8},
@@ -36,4 +42,6 @@ def random_model(shape: str, device: str) -> tuple[Any, Any]:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     words = Tokenizer(WordLevel({str(token): token for token in range(10)}, "0"))
     words.pre_tokenizer = WhitespaceSplit()
-    return model, PreTrainedTokenizerFast(tokenizer_object=words, bos_token="1")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="1")
+    tokenizer.chat_template = "{% for message in messages %}8 {{ message.content }} 9 {% endfor %}8"
+    return model, tokenizer

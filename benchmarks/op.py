@@ -4,6 +4,7 @@ Each result is checked first. The calls walk over memory that is far larger than
 GPU, fixed lengths are replayed as CUDA graphs, and growing ones are called from Python.
 """
 
+import functools
 import itertools
 import math
 import statistics
@@ -32,22 +33,20 @@ class Shape(NamedTuple):
         return 2 * self.rows * self.kv_heads * self.keys * self.size
 
 
-# GPT-2 Medium, Llama-2-7B, Llama-3-8B and Qwen2.5-7B.
-GPU_HEADS = [(16, 16, 64), (32, 32, 128), (32, 8, 128), (28, 4, 128)]
 SHAPES = {
     "cpu": [Shape(60, 12, 12, 512, 64), Shape(8, 32, 8, 4096, 128), Shape(32, 9, 3, 2048, 64)],
     "cuda": [
-        Shape(rows, heads, kv_heads, keys, size)
-        for heads, kv_heads, size in GPU_HEADS
-        for rows in (1, 32, 256)
-        for keys in (512, 4096, 32768)
+        *(Shape(rows, 32, 8, keys, 128) for rows in (32, 1) for keys in (512, 4096, 32768)),
+        Shape(32, 16, 16, 4096, 64),  # after Llama-3-8B: GPT-2 Medium, Llama-2-7B and Qwen2.5-7B
+        Shape(32, 32, 32, 4096, 128),
+        Shape(32, 28, 4, 4096, 128),
     ],
 }
 MIDDLE = {"cpu": Shape(4, 32, 8, 1024, 128), "cuda": Shape(32, 32, 8, 2048, 128)}
 DTYPES = {"cpu": [torch.float32, torch.bfloat16], "cuda": [torch.bfloat16]}
-ROUND_BYTES = {"cpu": 4e8, "cuda": 2e8}  # what a timed round reads at least, in up to 128 calls
-ROUNDS = 7
-OURS, UNBIASED = "lapa2", "flash, no bias"
+ROUND_BYTES = {"cpu": 4e8, "cuda": 1e9}  # what a timed round reads at least, in up to 128 calls
+ROUNDS = 9
+OURS, TRITON, UNBIASED = "lapa2", "lapa2, Triton", "flash, no bias"
 
 
 class Bench:
@@ -61,6 +60,11 @@ class Bench:
         self._round_bytes = 1 if quick else ROUND_BYTES[device]
         self._contenders = {
             OURS: peers.ours,
+            **(
+                {TRITON: functools.partial(peers.ours, backend="triton")}
+                if device == "cuda"
+                else {}
+            ),
             **peers.biased(device),
             UNBIASED: peers.unbiased_flash,
         }
@@ -72,7 +76,9 @@ class Bench:
         count = min(math.ceil(self._round_bytes / self._bytes(shape)), 128)
         rounds = {}
         for name, prepare in self._checked(shape, only_ours):
-            rounds[name] = self._as_one([prepare(self._case(shape)) for _ in range(count)])
+            rounds[name] = harness.as_one(
+                [prepare(self._case(shape)) for _ in range(count)], self._device
+            )
         return self._microseconds(harness.medians(rounds, ROUNDS, self._device), count)
 
     def growing(self, shape: Shape) -> dict[str, float | None]:
@@ -119,29 +125,18 @@ class Bench:
                 tolerance = 1e-3 if out.dtype == torch.float32 else 0.15
                 torch.testing.assert_close(out.double(), expected, atol=tolerance, rtol=0)
             except Exception as error:
-                if name == OURS:
+                if name in (OURS, TRITON):
                     raise
                 harness.remark(f"{name} failed on {shape}: {error}")
             else:
                 yield name, prepare
 
-    def _as_one(self, calls: list[Call]) -> Callable[[], None]:
-        def run() -> None:
-            for call in calls:
-                call()
-
-        run()
-        if self._device == "cpu":
-            return run
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        return lambda: (graph.replay(), calls)[0]  # the graph needs the calls' tensors alive
-
 
 def speedups(times: dict[str, float | None]) -> dict[str, float | None]:
     ours, unbiased = times[OURS], times[UNBIASED]
-    best = min(time for name, time in times.items() if time and name not in (OURS, UNBIASED))
+    best = min(
+        time for name, time in times.items() if time and name not in (OURS, TRITON, UNBIASED)
+    )
     return {"vs best biased": best / ours, "vs no bias": unbiased and unbiased / ours}
 
 
@@ -150,9 +145,8 @@ def main() -> None:
     device, tiny = options.device, Shape(2, 4, 2, 64, 64)
     shapes, middle = ([tiny], tiny) if options.quick else (SHAPES[device], MIDDLE[device])
     torch._dynamo.config.recompile_limit = 64
-    gains = []
     for dtype in DTYPES[device]:
-        bench = Bench(device, dtype, options.quick)
+        bench, gains = Bench(device, dtype, options.quick), []
         for shape in (
             middle,
             middle._replace(rows=10 * middle.rows),
@@ -170,7 +164,8 @@ def main() -> None:
         torch.compiler.reset()
         times = bench.growing(middle)
         table.add({"lengths": "growing", **bench.describe(middle), **times, **speedups(times)})
-    table.add({"least gain": min(gains), "geometric mean gain": statistics.geometric_mean(gains)})
+        mean, name = statistics.geometric_mean(gains), bench.describe(middle)["dtype"]
+        table.add({"dtype": name, "least gain": min(gains), "geometric mean gain": mean})
 
 
 if __name__ == "__main__":

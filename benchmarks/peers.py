@@ -101,11 +101,12 @@ def unbiased_flash(x: Case) -> Call:
 
 
 def biased(device: str) -> dict[str, Callable[[Case], Call]]:
-    backends = {"SDPA math": SDPBackend.MATH}
+    backends = {}
     if device == "cuda":
         backends["SDPA efficient"] = SDPBackend.EFFICIENT_ATTENTION
         backends["SDPA cuDNN"] = SDPBackend.CUDNN_ATTENTION
     else:
+        backends["SDPA math"] = SDPBackend.MATH
         backends["SDPA fused"] = SDPBackend.FLASH_ATTENTION  # the CPU's takes a mask
     masked = {name: functools.partial(masked_sdpa, backend) for name, backend in backends.items()}
     return masked | {"flex": flex, "flash by segment": flash_by_segment}

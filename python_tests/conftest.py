@@ -1,9 +1,14 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers imports that
+
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lapa2_ext.cli.main import main

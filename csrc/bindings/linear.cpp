@@ -9,18 +9,22 @@
 
 namespace {
 
+using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-const float* floats(const Tensor& tensor) {
-  STD_TORCH_CHECK(tensor.is_cpu() && tensor.scalar_type() == torch::headeronly::ScalarType::Float,
-                  "linear takes float32 tensors on the CPU");
+const void* data(const Tensor& tensor, ScalarType type) {
+  STD_TORCH_CHECK(tensor.is_cpu() && tensor.scalar_type() == type,
+                  "linear takes tensors on the CPU, all float32 or all bfloat16");
   STD_TORCH_CHECK(tensor.dim() > 0 && tensor.numel() > 0, "linear takes no empty tensor");
-  return static_cast<const float*>(tensor.const_data_ptr());
+  return tensor.const_data_ptr();
 }
 
 Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias) {
+  const bool is_narrow = x.scalar_type() == ScalarType::BFloat16;
+  const ScalarType type = is_narrow ? ScalarType::BFloat16 : ScalarType::Float;
   lapa2::cpu::Linear p{};
-  p.x = floats(x), p.weight = floats(weight), p.bias = bias ? floats(*bias) : nullptr;
+  p.dtype = is_narrow ? lapa2::DType::kBFloat16 : lapa2::DType::kFloat32;
+  p.x = data(x, type), p.weight = data(weight, type), p.bias = bias ? data(*bias, type) : nullptr;
   STD_TORCH_CHECK(weight.dim() == 2 && (weight.stride(0) == 1 || weight.stride(1) == 1),
                   "weight must be a matrix with one stride of 1");
   const int64_t outputs = weight.size(0), inputs = weight.size(1), rows = x.numel() / inputs;
@@ -35,7 +39,7 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias) {
   Tensor out = torch::stable::new_empty(x, shape);
   p.rows = rows, p.inputs = inputs, p.outputs = outputs;
   p.output_stride = weight.stride(0), p.input_stride = weight.stride(1);
-  p.out = static_cast<float*>(out.mutable_data_ptr());
+  p.out = out.mutable_data_ptr();
   lapa2::cpu::run_linear(p, lapa2::torch_threads());
   return out;
 }

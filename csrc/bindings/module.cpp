@@ -8,7 +8,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("max_head_size") = lapa2::kMaxHeadSize;
   module.attr("max_linear_rows") = lapa2::cpu::kMaxLinearRows;
   module.attr("compiler") = LAPA2_COMPILER;
-  module.attr("cpu") = lapa2::cpu::best_isa() == lapa2::cpu::Isa::kAvx2 ? "AVX2" : "portable";
+  module.attr("cpu") = lapa2::cpu::isas().back().name;
 #ifdef LAPA2_CUDA_ARCHITECTURES
   module.attr("cuda") = "nvcc " LAPA2_CUDA_VERSION " for " LAPA2_CUDA_ARCHITECTURES;
 #else

@@ -11,7 +11,7 @@ namespace {
 
 void run_on_cpu(lapa2::Call& call) {
   const auto threads = lapa2::torch_threads();
-  const auto workspace = call.split_into(lapa2::cpu::choose_splits(call.p, threads.count));
+  const auto workspace = call.follow(lapa2::cpu::choose_plan(call.p, threads.count));
   lapa2::cpu::run_attention(call.p, threads);
 }
 

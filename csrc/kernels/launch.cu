@@ -11,32 +11,30 @@ auto visit_tiling(const Params& p, Visitor&& visit) {
   return visit_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     if (p.size <= 64) return visit(Tiling<T, 64>{});
-    if (p.size <= 80) return visit(Tiling<T, 80>{});
-    if (p.size <= 96) return visit(Tiling<T, 96>{});
     if (p.size <= 128) return visit(Tiling<T, 128>{});
     return visit(Tiling<T, kMaxHeadSize>{});
   });
 }
 
 template <class Tiles>
-int prepare(Tiles) {
+Prepared prepare(Tiles) {
   return prepare_kernel<decode_kernel<Tiles>>(Tiles::kThreads, Tiles::kSharedBytes);
 }
 
 template <class Tiles>
 void launch(Tiles tiles, const Params& p, void* stream) {
-  prepare(tiles);
-  const dim3 grid(static_cast<unsigned>(blocks_per_split(p)), p.splits);
+  const bool early = prepare(tiles).can_wait;
+  const dim3 grid(blocks_per_pass(p), passes(p));
   launch_kernel(decode_kernel<Tiles>, grid, Tiles::kThreads, Tiles::kSharedBytes, stream, p);
-  if (p.splits == 1) return;
+  if (!needs_merge(p)) return;
   launch_kernel(merge_kernel<typename Tiles::Element>, dim3(static_cast<unsigned>(p.vectors())),
-                ceil_div(p.size, kLanes) * kLanes, 0, stream, p);
+                ceil_div(record_floats(p), kLanes) * kLanes, 0, stream, p, early);
 }
 
 }  // namespace
 
-int choose_splits(const Params& p) {
-  return plan_splits(p, visit_tiling(p, [](auto tiles) { return prepare(tiles); }));
+Plan choose_plan(const Params& p) {
+  return plan_for(p, visit_tiling(p, [](auto tiles) { return prepare(tiles).resident_blocks; }));
 }
 
 void launch_attention(const Params& p, void* stream) {

@@ -6,10 +6,10 @@
 
 namespace lapa2 {
 
-// The value for `p.splits` that fills the device. The call must have at least one vector.
-int choose_splits(const Params& p);
+// The value for `p.plan` that fills the device. The call must have at least one vector.
+Plan choose_plan(const Params& p);
 
-// Enqueues the call on `stream`: one launch for one split, else two.
+// Enqueues the call on `stream`: one launch, and one more if it needs a merge.
 void launch_attention(const Params& p, void* stream);
 
 }  // namespace lapa2

@@ -1,4 +1,4 @@
-// Merging partial results: those of a block's warps, and those of a row's splits.
+// Merging partial results: those of a block's warps, and those of a vector's blocks.
 #pragma once
 
 #include "softmax.cuh"
@@ -12,64 +12,113 @@ __device__ inline void store_rounded(T* target, float x) {
   *target = T{static_cast<uint16_t>(pack(T{}, x, 0.f))};
 }
 
-// One vector's records, seen as one. A whole warp builds it; then each lane takes its columns.
-class MergedRecords {
+// A sink is one more logit, with no value.
+__device__ inline float sink_weight(const Params& p, int vector, float max) {
+  return p.sinks ? weight(p.sinks[p.vector(vector).head], max) : 0.f;
+}
+
+// Writes a merged field where the result has a place for it. A vector that sees no key gets zeros.
+template <class T>
+__device__ inline void store_field(const Params& p, int64_t vector, int f, float total, float sum,
+                                   float sink) {
+  const float x = total * (sum == 0.f ? 0.f : 1.f / (sum + sink));
+  if (f >= kRecordOut) {
+    if (f < record_floats(p)) {
+      store_rounded(static_cast<T*>(p.out) + vector * p.size + f - kRecordOut, x);
+    }
+  } else if (p.share && f >= kRecordSpans && f - kRecordSpans < p.span_count) {
+    p.share[vector * p.span_count + f - kRecordSpans] = x;
+  }
+}
+
+// The records that a block's warps left for one vector, seen as one. Each lane takes some fields.
+template <class Tiles>
+class WarpRecords {
  public:
-  __device__ MergedRecords(const float* first, int count, int stride)
-      : first_(first), count_(count), stride_(stride) {
-    float max = -INFINITY, sum = 0.f;
-    for (int i = lane_id(); i < count; i += kLanes) max = fmaxf(max, field(i, kRecordMax));
-    max_ = lanes_max<kLanes>(max);
-    for (int i = lane_id(); i < count; i += kLanes) sum += weighted(i, kRecordSum);
-    sum_ = lanes_sum<kLanes>(sum);
+  __device__ explicit WarpRecords(const float* first) : first_(first) {
+#pragma unroll
+    for (int i = 0; i < Tiles::kWarps; ++i) max_ = fmaxf(max_, field(i, kRecordMax));
+#pragma unroll
+    for (int i = 0; i < Tiles::kWarps; ++i) weights_[i] = weight(field(i, kRecordMax), max_);
   }
 
-  // The merged record, for a later merge.
   __device__ void store_record(float* record, int size) const {
     for (int f = lane_id(); f < kRecordOut + size; f += kLanes) {
       record[f] = f == kRecordMax ? max_ : total(f);
     }
   }
 
-  // Column `column` of the vector's output and of its shares, where they have one.
-  template <class T>
-  __device__ void store_result(const Params& p, int64_t vector, int column) const {
-    // A sink is one more logit, with no value. A vector that sees no key gets zeros.
-    const float sink = p.sinks ? weight(p.sinks[vector / p.queries % p.heads], max_) : 0.f;
-    const float norm = sum_ == 0.f ? 0.f : 1.f / (sum_ + sink);
-    if (column < p.size) {
-      store_rounded(static_cast<T*>(p.out) + vector * p.size + column,
-                    total(kRecordOut + column) * norm);
-    }
-    if (p.share && column < p.span_count) {
-      p.share[vector * p.span_count + column] = total(kRecordSpans + column) * norm;
+  __device__ void store_result(const Params& p, int vector) const {
+    const float sum = total(kRecordSum), sink = sink_weight(p, vector, max_);
+    for (int f = lane_id(); f < record_floats(p); f += kLanes) {
+      store_field<typename Tiles::Element>(p, vector, f, total(f), sum, sink);
     }
   }
 
  private:
-  __device__ float field(int i, int f) const { return first_[i * stride_ + f]; }
-  __device__ float weighted(int i, int f) const {
-    return field(i, f) * weight(field(i, kRecordMax), max_);
+  __device__ float field(int i, int f) const {
+    return first_[i * (Tiles::kWarpBytes / sizeof(float)) + f];
   }
   __device__ float total(int f) const {
     float sum = 0.f;
-#pragma unroll 8
-    for (int i = 0; i < count_; ++i) sum += weighted(i, f);
+#pragma unroll
+    for (int i = 0; i < Tiles::kWarps; ++i) sum += field(i, f) * weights_[i];
     return sum;
   }
 
   const float* first_;
-  int count_, stride_;
-  float max_, sum_;
+  float max_ = -INFINITY, weights_[Tiles::kWarps];
 };
 
-// A block owns one vector, and a thread one of its columns.
+// One field of the records of one pass, merged. All loads of a batch are in flight at once, because
+// their latency is all the time that the merge takes.
+struct MergedField {
+  float max = -INFINITY, sum = 0.f, total = 0.f;
+
+  __device__ MergedField(const Params& p, int vector, int pass, int f) {
+    constexpr int kBatch = 8;
+    const int count = p.plan.records;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch) {
+      float maxes[kBatch], sums[kBatch], totals[kBatch], highest = max;
+      const float* record = record_at(p, vector, pass, first);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, record += record_floats(p)) {
+        const bool exists = first + i < count;
+        maxes[i] = exists ? record[kRecordMax] : -INFINITY;
+        sums[i] = exists ? record[kRecordSum] : 0.f;
+        totals[i] = exists ? record[f] : 0.f;
+        highest = fmaxf(highest, maxes[i]);
+      }
+      const float keep = weight(max, highest);
+      max = highest, sum *= keep, total *= keep;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float factor = weight(maxes[i], max);
+        sum += sums[i] * factor, total += totals[i] * factor;
+      }
+    }
+  }
+};
+
+// A block owns one vector, and a thread one field of its records.
 template <class T>
-__global__ void merge_kernel(const Params p) {
-  const int64_t vector = blockIdx.x;
-  const int record = kRecordOut + p.size;
-  const MergedRecords merged(p.workspace + vector * p.splits * record, p.splits, record);
-  merged.store_result<T>(p, vector, static_cast<int>(threadIdx.x));
+__global__ void merge_kernel(const __grid_constant__ Params p) {
+  const int vector = static_cast<int>(blockIdx.x), f = static_cast<int>(threadIdx.x);
+  wait_for_previous_kernel();
+  if (f >= record_floats(p)) return;
+  const MergedField all(p, vector, 0, f);
+  const float sink = sink_weight(p, vector, all.max);
+  float sum = all.sum, total = all.total;
+#pragma unroll 1
+  for (int s = 0; s < p.floor_count; ++s) {
+    const MergedField span(p, vector, 1 + s, f);
+    if (span.sum == 0.f) continue;
+    const float factor = weight(span.max, all.max);
+    const float gain = floor_gain(p, p.vector(vector), s, span.sum * factor / (all.sum + sink));
+    sum += gain * factor * span.sum, total += gain * factor * span.total;
+  }
+  store_field<T>(p, vector, f, total, sum, sink);
 }
 
 }  // namespace lapa2

@@ -1,4 +1,8 @@
 // The launch plan: how a call is cut into blocks. Integer arithmetic that runs anywhere.
+//
+// The keys are cut in two ways. Those that several rows share form one part, which blocks read for
+// the vectors of all these rows, and each row's own form another. Each part is cut into splits.
+// For each floor, the whole plan runs once more on that span's keys alone: a "pass".
 #pragma once
 
 #include "params.h"
@@ -9,69 +13,96 @@ constexpr int kTileVectors = 16;  // M of the m16n8k16 product
 constexpr int kTileKeys = 16;     // its K, when the weights meet the values
 
 // A shorter split spends more on filling its pipeline and on its merge than on reading keys.
-constexpr int kMinSplitKeys = 256;
+constexpr int kMinSplitKeys = 128;
 // Up to here a row is read in about the time that the merge kernel's launch would take.
 constexpr int kSingleLaunchKeys = 512;
 constexpr int kMaxSplits = 128;
 
-// A partial result is one record of floats. Every field after the first is a sum of terms
-// weighted by exp(logit - max), so all of them merge by one rule.
-constexpr int kRecordMax = 0;
-constexpr int kRecordSum = 1;
-constexpr int kRecordSpans = 2;
-constexpr int kRecordOut = kRecordSpans + kMaxSpans;
-
 LAPA2_HOST_DEVICE constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
 
-LAPA2_HOST_DEVICE inline int vector_tiles(const Params& p) {
-  return ceil_div(p.vectors_per_kv_head(), kTileVectors);
+inline Part cut(const Params& p, KeyRange keys, int rows, int splits) {
+  const int vectors = rows * p.vectors_per_kv_head(), tiles = ceil_div(vectors, kTileVectors);
+  return {keys, rows, vectors, tiles, splits, p.rows / rows * p.kv_heads * tiles * splits};
 }
 
-inline int64_t blocks_per_split(const Params& p) {
-  return int64_t{p.rows} * p.kv_heads * vector_tiles(p);
+// The call must have at least one vector.
+inline Plan plan_with(const Params& p, int splits, int shared_splits) {
+  const Part shared =
+      p.shared_keys ? cut(p, {0, p.shared_keys}, p.shared_rows, shared_splits) : Part{};
+  const Part own = cut(p, {p.shared_keys, p.keys}, 1, splits);
+  const int records = splits + (p.shared_keys ? shared_splits : 0);
+  return {shared,  own,        records,   p.queries,
+          p.heads, p.kv_heads, p.group(), p.block_table ? p.block_size : 1};
 }
 
-// As many splits as fit in one wave of `resident_blocks`. This sees the cache's capacity, never
-// `kv_len`, so one plan (and one captured graph) serves every length.
-inline int plan_splits(const Params& p, int resident_blocks) {
-  if (p.keys <= kSingleLaunchKeys) return 1;
-  int64_t splits = resident_blocks / blocks_per_split(p);
-  if (splits > p.keys / kMinSplitKeys) splits = p.keys / kMinSplitKeys;
-  if (splits > kMaxSplits) splits = kMaxSplits;
-  return splits < 1 ? 1 : static_cast<int>(splits);
+// Splits of about one width, as many as fit in one wave of `resident_blocks`. This sees the cache's
+// capacity, never `kv_len`, so one plan (and one captured graph) serves every length.
+inline Plan plan_for(const Params& p, int resident_blocks) {
+  const Plan whole = plan_with(p, 1, 1);
+  const int own_keys = p.keys - p.shared_keys;
+  const int64_t work =
+      int64_t{whole.own.blocks} * own_keys + int64_t{whole.shared.blocks} * p.shared_keys;
+  const auto splits_of = [&](int keys) {
+    int64_t splits = keys ? int64_t{resident_blocks} * keys / work : 1;
+    if (splits > keys / kMinSplitKeys) splits = keys / kMinSplitKeys;
+    if (splits > kMaxSplits) splits = kMaxSplits;
+    return splits < 1 ? 1 : static_cast<int>(splits);
+  };
+  const bool is_short = p.keys <= kSingleLaunchKeys && !p.shared_keys && !p.floor_count;
+  return plan_with(p, is_short ? 1 : splits_of(own_keys), splits_of(p.shared_keys));
 }
 
-// What one block owns.
+inline int blocks_per_pass(const Params& p) { return p.plan.shared.blocks + p.plan.own.blocks; }
+LAPA2_HOST_DEVICE inline int passes(const Params& p) { return 1 + p.floor_count; }
+// Otherwise a block has its vectors to itself, and writes their output.
+LAPA2_HOST_DEVICE inline bool needs_merge(const Params& p) {
+  return p.floor_count > 0 || p.plan.records > 1;
+}
+
+LAPA2_HOST_DEVICE inline int tile_start(int key) { return key & -kTileKeys; }
+
+// One split of the keys that the device found. Splits meet at whole tiles. Late ones may be empty.
+LAPA2_HOST_DEVICE inline KeyRange split_range(KeyRange keys, Divisor splits, int split) {
+  if (keys.empty()) return {0, 0};
+  const int first = tile_start(keys.begin);
+  const int width = tile_start((keys.end - first - 1) / splits) + kTileKeys;
+  const int begin = first + split * width;
+  return begin < keys.end ? keys.within({begin, begin + width}) : KeyRange{0, 0};
+}
+
+// What one block owns: a split of a part, for up to 16 vectors that read one KV head.
 struct Work {
-  int row, kv_head, split;
-  int first_vector, vectors;  // among the KV head's
+  const Part& part;
+  int row;  // whose keys are read: the first of those that share them
+  int kv_head, pass, split;
+  int record;          // which of a vector's records in this pass it writes
+  int first, vectors;  // among the KV head's vectors, from `row` on
 
   // Vector tiles vary fastest, so that blocks which read the same keys meet in the L2 cache.
-  LAPA2_HOST_DEVICE Work(const Params& p, int block, int split) : split(split) {
-    const int tiles = vector_tiles(p);
-    row = block / tiles / p.kv_heads;
-    kv_head = block / tiles % p.kv_heads;
-    first_vector = block % tiles * kTileVectors;
-    const int left = p.vectors_per_kv_head() - first_vector;
-    vectors = left < kTileVectors ? left : kTileVectors;
+  LAPA2_HOST_DEVICE Work(const Params& p, int block, int pass)
+      : part(block < p.plan.shared.blocks ? p.plan.shared : p.plan.own), pass(pass) {
+    const bool is_own = block >= p.plan.shared.blocks;
+    if (is_own) block -= p.plan.shared.blocks;
+    first = block % part.tiles * kTileVectors;
+    vectors = part.vectors - first < kTileVectors ? part.vectors - first : kTileVectors;
+    kv_head = block / part.tiles % p.plan.kv_heads;
+    const int rest = block / part.tiles / p.plan.kv_heads;
+    split = rest % part.splits;
+    row = rest / part.splits * part.rows;
+    record = is_own ? split : p.plan.own.splits.value() + split;
+  }
+
+  LAPA2_HOST_DEVICE Vector vector(const Params& p, int i) const {
+    const int head = (first + i) / p.plan.queries;
+    return {row + head / p.plan.group, kv_head * p.plan.group.value() + head % p.plan.group,
+            (first + i) % p.plan.queries};
+  }
+
+  // The keys that a vector attends to in this part and pass. The block splits the hull of these.
+  LAPA2_HOST_DEVICE KeyRange keys_of(const Params& p, Vector x) const {
+    const KeyRange keys = p.causal_range(x).within(part.keys);
+    return pass ? keys.within(p.span(x.row, pass - 1)) : keys;
   }
 };
-
-struct KeyRange {
-  int begin, end;
-};
-
-// The keys of one split, given the length that the device read. Late splits may be empty.
-LAPA2_HOST_DEVICE inline KeyRange split_range(int length, int splits, int split) {
-  const int64_t width = int64_t{ceil_div(ceil_div(length, splits), kTileKeys)} * kTileKeys;
-  const int64_t begin = split * width, end = begin + width;
-  return {static_cast<int>(begin < length ? begin : length),
-          static_cast<int>(end < length ? end : length)};
-}
-
-// One record for each vector and split. A single split writes the output itself.
-inline int64_t workspace_floats(const Params& p) {
-  return p.splits == 1 ? 0 : p.vectors() * p.splits * (kRecordOut + p.size);
-}
 
 }  // namespace lapa2

@@ -12,11 +12,13 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a 16-byte copy to shared memory. If not `live`, it reads nothing and writes zeros.
-__device__ inline void copy_async(void* target, const void* source, bool live) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-               "l"(__cvta_generic_to_global(source)), "r"(live ? 16 : 0)
-               : "memory");
+// Starts a 16-byte copy to shared memory. If `live` is 0, it reads nothing and writes zeros.
+__device__ inline void copy_async(void* target, const void* source, unsigned live) {
+  asm volatile(
+      "{ .reg .pred dead; setp.eq.u32 dead, %2, 0;"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, dead; }" ::"r"(shared_address(target)),
+      "l"(__cvta_generic_to_global(source)), "r"(live)
+      : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -73,6 +75,35 @@ __device__ inline uint32_t pack(BFloat16, float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// __expf without its care for subnormal results, which doubles its instructions.
+__device__ inline float fast_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
+}
+
+__device__ inline float unpack(float x) { return x; }
+__device__ inline float unpack(BFloat16 x) { return __uint_as_float(uint32_t{x.bits} << 16); }
+__device__ inline float unpack(Float16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+// Programmatic dependent launch, from sm_90 on: the next kernel may start while this one runs, and
+// then waits until this one has ended and its writes are visible. That hides its launch.
+__device__ inline void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 }  // namespace lapa2

@@ -8,146 +8,187 @@ namespace lapa2 {
 // exp(logit - max), and 0 when nothing is visible and both are -inf. Subtracting before any change
 // of base keeps logits near -1e5 exact.
 __device__ inline float weight(float logit, float max) {
-  return __expf(logit - (max == -INFINITY ? 0.f : max));
+  return fast_exp(logit - (max == -INFINITY ? 0.f : max));
 }
 
-// The online softmax of a lane's two vectors. The maximum is agreed within the quad at each tile;
-// the sum stays with the lane until `store`.
-//
-// Most tiles lie outside every span, so spans get few registers. Lane s of the warp watches span s
-// for tiles that touch it, and only those read its edges and biases from memory. Lane s % 4 of a
-// quad keeps the weight on span s.
+// A lane holds four scores of each of its two vectors, j = 0 to 3.
+__device__ inline float& score(Fragment<kTileKeys>& tile, int half, int j) {
+  return tile.part[j / 2][2 * half + j % 2];
+}
+__device__ inline int score_column(int j) { return fragment_column(j / 2, j % 2); }
+
+// Keys among which no span begins or ends, nor any vector's range. There each vector has one bias,
+// so a weight is a multiply-add and an exponential.
+struct Stretch {
+  KeyRange keys;
+  float offset[2];  // the bias less the max, or -inf where the vector does not attend
+  float sum[2];
+
+  // Turns a whole tile's dot products into weights. False if the max must rise first.
+  __device__ bool weigh(Fragment<kTileKeys>& tile, float scale) {
+    float highest = -INFINITY;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      float& x = score(tile, e / 4, e % 4);
+      x = x * scale + offset[e / 4];
+      highest = fmaxf(highest, x);
+    }
+    if (__ballot_sync(kAllLanes, highest > kMaxSlack)) return false;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      float& x = score(tile, e / 4, e % 4);
+      x = fast_exp(x);
+      sum[e / 4] += x;
+    }
+    return true;
+  }
+};
+
+// The online softmax of a lane's two vectors. The max is agreed within the quad; the sum stays with
+// the lane until `store`. Lane s % 4 of a quad looks after span s.
 template <int kSize>
 class RunningSoftmax {
  public:
   Fragment<kSize> out;
 
-  // `length` counts the row's keys.
-  __device__ RunningSoftmax(const Params& p, const Work& work, int length)
-      : p_(p), row_(work.row), watched_(lane_id() < p.span_count ? span(lane_id()) : KeyRange{}) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // A row of the tile that holds no vector repeats the first, and is never stored.
-      const int own = fragment_row(half) < work.vectors ? fragment_row(half) : 0;
-      vectors_[half].last_key = length - p.queries + (work.first_vector + own) % p.queries;
-      vectors_[half].bias = p.span_biases(work.row, work.kv_head, work.first_vector + own);
-    }
-  }
+  __device__ RunningSoftmax(const Params& p, const Scope* scopes)
+      : p_(p), scopes_(scopes + fragment_row(0)) {}
 
-  // Turns a tile's dot products into weights, and rescales `out` to match them.
-  __device__ Fragment<kTileKeys> weigh(Fragment<kTileKeys> tile, int first, unsigned live) {
-    const unsigned touched =
-        __ballot_sync(kAllLanes, watched_.begin < first + kTileKeys && first < watched_.end);
+  // Turns any tile's dot products into weights, and rescales `out` to match them.
+  __device__ void weigh(Fragment<kTileKeys>& tile, int first, unsigned live) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int e = 0; e < 8; ++e) {
+      float& x = score(tile, e / 4, e % 4);
+      x *= p_.scale;
+      if (p_.softcap != 0.f) x = p_.softcap * tanhf(x / p_.softcap);
+    }
+    for_spans([&](int s, int half) {
+      const KeyRange span = scope(half).spans[s];
+      const float bias = scope(half).bias[s];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float& x = element(tile, half, j);
-        x *= p_.scale;
-        if (p_.softcap != 0.f) x = p_.softcap * tanhf(x / p_.softcap);
+        score(tile, half, j) += span.holds(first + score_column(j)) ? bias : 0.f;
       }
-    }
-    for_spans(touched, [&](int s, KeyRange keys, int half) {
-      const float bias = vectors_[half].bias[s];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) element(tile, half, j) += holds(keys, first, j) ? bias : 0.f;
     });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Vector& vector = vectors_[half];
-      float max = vector.max;
+      const KeyRange keys = scope(half).keys;
+      float max = totals_[half].max;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float& x = element(tile, half, j);
-        const bool visible = (live >> column(j) & 1) && first + column(j) <= vector.last_key;
-        x = visible ? x : -INFINITY;
+        float& x = score(tile, half, j);
+        x = (live >> score_column(j) & 1) && keys.holds(first + score_column(j)) ? x : -INFINITY;
         max = fmaxf(max, x);
       }
       raise_max(half, lanes_max<4>(max));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float& x = element(tile, half, j);
-        x = weight(x, vector.max);
-        vector.sum += x;
+        float& x = score(tile, half, j);
+        x = weight(x, totals_[half].max);
+        totals_[half].sum += x;
       }
     }
-    for_spans(touched, [&](int s, KeyRange keys, int half) {
+    for_spans([&](int s, int half) {
+      const KeyRange span = scope(half).spans[s];
       float sum = 0.f;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sum += holds(keys, first, j) ? element(tile, half, j) : 0.f;
+      for (int j = 0; j < 4; ++j) {
+        sum += span.holds(first + score_column(j)) ? score(tile, half, j) : 0.f;
+      }
       sum = lanes_sum<4>(sum);
 #pragma unroll
-      for (int i = 0; i < kOwnSpans; ++i)
-        vectors_[half].span_sum[i] += s == own_span(i) ? sum : 0.f;
+      for (int i = 0; i < kOwnSpans; ++i) totals_[half].spans[i] += s == own_span(i) ? sum : 0.f;
     });
-    return tile;
   }
 
-  // Writes one record (see plan.h) for each of the warp's 16 vectors.
-  __device__ void store(float* records) const {
+  // The longest stretch that starts at `first`. Call `add` with it before the next `weigh`.
+  __device__ Stretch stretch_from(int first) const {
+    Stretch stretch{{first, p_.keys}, {}, {}};
+    const auto stop_at = [&](KeyRange range) {
+      const int edge = range.begin > first ? range.begin : range.end;
+      if (edge > first && edge < stretch.keys.end) stretch.keys.end = edge;
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Vector& vector = vectors_[half];
+      float bias = 0.f;
+#pragma unroll
+      for (int i = 0; i < kOwnSpans; ++i) {
+        const KeyRange span = scope(half).spans[own_span(i)];
+        stop_at(span);
+        bias += span.holds(first) ? scope(half).bias[own_span(i)] : 0.f;
+      }
+      bias = lanes_sum<4>(bias);
+      stop_at(scope(half).keys);
+      const bool attends = scope(half).keys.holds(first) && bias != -INFINITY;
+      stretch.offset[half] = attends ? bias - totals_[half].max : -INFINITY;
+    }
+    stretch.keys.end = __reduce_min_sync(kAllLanes, stretch.keys.end);
+    return stretch;
+  }
+
+  __device__ void add(const Stretch& stretch) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      totals_[half].sum += stretch.sum[half];
+      const float sum = lanes_sum<4>(stretch.sum[half]);
+#pragma unroll
+      for (int i = 0; i < kOwnSpans; ++i) {
+        if (scope(half).spans[own_span(i)].holds(stretch.keys.begin)) totals_[half].spans[i] += sum;
+      }
+    }
+  }
+
+  // Writes one record for each of the warp's first `vectors` vectors.
+  __device__ void store(float* records, int vectors) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Totals& totals = totals_[half];
       float* record = records + fragment_row(half) * (kRecordOut + kSize);
-      const float sum = lanes_sum<4>(vector.sum);
+      const float sum = lanes_sum<4>(totals.sum);
+      if (fragment_row(half) >= vectors) continue;
       if (lane_id() % 4 == 0) {
-        record[kRecordMax] = vector.max;
+        record[kRecordMax] = totals.max;
         record[kRecordSum] = sum;
       }
 #pragma unroll
-      for (int i = 0; i < kOwnSpans; ++i) record[kRecordSpans + own_span(i)] = vector.span_sum[i];
+      for (int i = 0; i < kOwnSpans; ++i) record[kRecordSpans + own_span(i)] = totals.spans[i];
 #pragma unroll
       for (int i = 0; i < Fragment<kSize>::kParts; ++i) {
-        record[kRecordOut + fragment_column(i, 0)] = out.part[i][2 * half];
-        record[kRecordOut + fragment_column(i, 1)] = out.part[i][2 * half + 1];
+        *reinterpret_cast<float2*>(record + kRecordOut + fragment_column(i, 0)) = {
+            out.part[i][2 * half], out.part[i][2 * half + 1]};
       }
     }
   }
 
  private:
   static constexpr int kOwnSpans = kMaxSpans / 4;
-  static_assert(kMaxSpans % 4 == 0 && kMaxSpans < kLanes, "spans are dealt out to lanes");
+  static_assert(kMaxSpans % 4 == 0, "spans are dealt out to the lanes of a quad");
 
-  struct Vector {
-    int last_key;       // the causal limit
-    const float* bias;  // for each span
+  struct Totals {
     float max = -INFINITY;
     float sum = 0.f;
-    float span_sum[kOwnSpans] = {};
+    float spans[kOwnSpans] = {};
   };
 
-  // A lane holds four scores of each vector, j = 0 to 3.
-  __device__ static float& element(Fragment<kTileKeys>& tile, int half, int j) {
-    return tile.part[j / 2][2 * half + j % 2];
-  }
-  __device__ static int column(int j) { return fragment_column(j / 2, j % 2); }
-  __device__ static bool holds(KeyRange keys, int first, int j) {
-    return keys.begin <= first + column(j) && first + column(j) < keys.end;
-  }
   __device__ static int own_span(int i) { return 4 * i + lane_id() % 4; }
-  __device__ KeyRange span(int s) const {
-    return {p_.span_edge(row_, s, 0), p_.span_edge(row_, s, 1)};
-  }
+  __device__ const Scope& scope(int half) const { return scopes_[8 * half]; }
 
-  // Calls visit(span, its keys, half) for each bit of `spans`, which the whole warp agrees on.
   template <class Visit>
-  __device__ void for_spans(unsigned spans, Visit visit) const {
+  __device__ void for_spans(Visit visit) const {
 #pragma unroll 1
-    for (int s = 0; spans >> s; ++s) {
-      if (!(spans >> s & 1)) continue;
-      const KeyRange keys = span(s);
+    for (int s = 0; s < p_.span_count; ++s) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) visit(s, keys, half);
+      for (int half = 0; half < 2; ++half) visit(s, half);
     }
   }
 
   __device__ void raise_max(int half, float max) {
-    Vector& vector = vectors_[half];
-    const float keep = weight(vector.max, max);
-    vector.max = max;
-    vector.sum *= keep;
+    Totals& totals = totals_[half];
+    const float keep = weight(totals.max, max);
+    totals.max = max;
+    totals.sum *= keep;
 #pragma unroll
-    for (int i = 0; i < kOwnSpans; ++i) vector.span_sum[i] *= keep;
+    for (int i = 0; i < kOwnSpans; ++i) totals.spans[i] *= keep;
 #pragma unroll
     for (int i = 0; i < Fragment<kSize>::kParts; ++i) {
       out.part[i][2 * half] *= keep;
@@ -156,9 +197,8 @@ class RunningSoftmax {
   }
 
   const Params& p_;
-  const int row_;
-  const KeyRange watched_;
-  Vector vectors_[2];
+  const Scope* scopes_;  // from this lane's first vector on
+  Totals totals_[2];
 };
 
 }  // namespace lapa2

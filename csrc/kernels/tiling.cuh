@@ -1,10 +1,16 @@
 // The shapes of one kernel variant: its warps, its shared memory and a lane's part of a product.
 #pragma once
 
-#include "plan.h"
 #include "platform.cuh"
+#include "records.h"
 
 namespace lapa2 {
+
+// What one vector attends to, and with which biases. A span that does not exist is empty.
+struct Scope {
+  KeyRange keys, spans[kMaxSpans];
+  float bias[kMaxSpans];
+};
 
 // Serves every head size up to kSize_: the columns beyond the real size hold zeros.
 template <class Element_, int kSize_>
@@ -24,17 +30,19 @@ struct Tiling {
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kStages = 2;
 
-  // Shared memory: the query tile, then for each warp its stages of a key and a value tile.
+  // Shared memory: the query tile, the scopes, then each warp's stages of a key and a value tile.
   static constexpr int kTileBytes = kTile * sizeof(Element);
   static constexpr int kWarpBytes = kStages * 2 * kTileBytes;
-  static constexpr int kSharedBytes = kTileBytes + kWarps * kWarpBytes;
+  static constexpr int kVectorBytes = kTileBytes + kTileVectors * sizeof(Scope);
+  static constexpr int kSharedBytes = kVectorBytes + kWarps * kWarpBytes;
   // Blocks whose shared memory fits on an H100's multiprocessor. Registers must not lower that,
   // except that four blocks leave a thread 128 of them, which is too few for heads above 64.
   static constexpr int kBlocks =
       kSharedBytes <= 56 * 1024 && kSize <= 64 ? 4 : (kSharedBytes <= 75 * 1024 ? 3 : 2);
   static constexpr int kRecord = kRecordOut + kSize;
 
-  static_assert(kSize % 16 == 0, "a product step covers 16 columns");
+  static_assert(kSize >= 16 && (kSize & (kSize - 1)) == 0, "the lanes copy whole rows");
+  static_assert(kVectorBytes % 16 == 0, "the stages take 16-byte copies");
   static_assert(kTileVectors == kTileKeys, "queries and keys share one tile shape");
   static_assert(kSharedBytes <= 99 * 1024, "the most that sm_86 and sm_89 give a block");
   static_assert(kTileVectors * kRecord * sizeof(float) <= kWarpBytes,

@@ -64,7 +64,7 @@ add_library(attention_cases OBJECT test_attention.cpp)
 target_link_libraries(attention_cases PRIVATE emulated_kernels)
 
 # A copy of the kernels with one line broken. Its test passes only if the bug is caught.
-function(add_planted_bug name file right wrong)
+function(add_planted_bug name test file right wrong)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/planted/${name})
   file(GLOB sources RELATIVE ${kernels} CONFIGURE_DEPENDS ${kernels}/*.h ${kernels}/*.cuh)
   foreach(source IN LISTS sources)
@@ -83,14 +83,17 @@ function(add_planted_bug name file right wrong)
   add_executable(planted_${name} ${folder}/launch.cpp)
   target_include_directories(planted_${name} BEFORE PRIVATE ${folder})
   target_link_libraries(planted_${name} PRIVATE attention_cases emulated_kernels)
-  add_test(NAME planted.${name} COMMAND planted_${name} one_split_and_several)
+  add_test(NAME planted.${name} COMMAND planted_${name} ${test})
   set_tests_properties(planted.${name} PROPERTIES PASS_REGULAR_EXPRESSION "mismatch in|in flight")
 endfunction()
 
-add_planted_bug(no_query_barrier decode.cuh "__syncthreads();  // the query" "//")
-add_planted_bug(no_merge_barrier decode.cuh "__syncthreads();  // every warp's" "//")
-add_planted_bug(no_warp_barrier key_stream.cuh "__syncwarp();  // every lane's" "//")
-add_planted_bug(early_wait key_stream.cuh "wait_for_copies<kStages - 1>" "wait_for_copies<kStages>")
+set(basic one_split_and_several)
+add_planted_bug(no_query_barrier ${basic} decode.cuh "__syncthreads();  // the query" "//")
+add_planted_bug(no_merge_barrier ${basic} decode.cuh "__syncthreads();  // every warp's" "//")
+add_planted_bug(no_warp_barrier ${basic} key_stream.cuh "__syncwarp();  // every lane's" "//")
+add_planted_bug(early_wait ${basic}
+  key_stream.cuh "wait_for_copies<kStages - 1>" "wait_for_copies<kStages>")
+add_planted_bug(stale_max logits_that_keep_rising softmax.cuh "highest > kMaxSlack" "false")
 
 # The emulated kernel as a torch op, which the Python tests build and generate text with.
 if(LAPA2_EXTENSION)

@@ -13,21 +13,23 @@
 namespace testing {
 
 constexpr int kThreads = 3;
-inline lapa2::cpu::Isa isa = lapa2::cpu::best_isa();
+inline lapa2::cpu::Isa isa = lapa2::cpu::isas().back();
 
 inline void on_new_threads(int n, const std::function<void()>& work) {
   std::vector<std::jthread> threads;
   for (int i = 0; i < n; ++i) threads.emplace_back(work);
 }
 
-inline int planned_splits(const lapa2::Params& p) { return lapa2::cpu::choose_splits(p, kThreads); }
+inline lapa2::Plan chosen_plan(const lapa2::Params& p) {
+  return lapa2::cpu::choose_plan(p, kThreads);
+}
 inline void run_kernel(const lapa2::Params& p) {
   lapa2::cpu::run_attention(p, {kThreads, on_new_threads}, isa);
 }
 
 template <class Body>
 void for_each_variant(Body&& body) {
-  for (const auto choice : {lapa2::cpu::Isa::kPortable, lapa2::cpu::best_isa()}) {
+  for (const auto& choice : lapa2::cpu::isas()) {
     isa = choice;
     body();
   }
@@ -42,10 +44,13 @@ void for_each_variant(Body&& body) {
 
 namespace testing {
 
-inline int planned_splits(const lapa2::Params& p) { return lapa2::choose_splits(p); }
-inline void run_kernel(const lapa2::Params& p) {
-  lapa2::launch_attention(p, nullptr);
-  finish();
+inline lapa2::Plan chosen_plan(const lapa2::Params& p) { return lapa2::choose_plan(p); }
+inline void run_kernel(lapa2::Params p) {
+  const auto move = [](auto&... pointers) { ((pointers = on_target(pointers)), ...); };
+  move(p.q.data, p.k.data, p.v.data, p.spans, p.bias, p.key_mask, p.kv_start, p.kv_len, p.sinks);
+  move(p.block_table, p.floors, p.gate_weights, p.gate_inputs, p.gate_gains, p.out, p.share,
+       p.workspace);
+  launch_on_target([&] { lapa2::launch_attention(p, nullptr); });
 }
 
 template <class Body>

@@ -18,13 +18,39 @@ namespace testing {
 
 #ifdef __CUDACC__
 
+// Each buffer has a twin on the device, in plain cudaMalloc memory as the product's is.
+struct Twin {
+  char* device;
+  size_t bytes;
+};
+inline std::map<char*, Twin> twins;  // by the host's address
+
 inline std::shared_ptr<void> allocate_bytes(size_t bytes) {
-  void* memory;
-  lapa2::check_cuda(cudaMallocManaged(&memory, bytes ? bytes : 1), "allocate");
-  return {memory, cudaFree};
+  char *host = static_cast<char*>(std::malloc(bytes + 1)), *device;
+  lapa2::check_cuda(cudaMalloc(&device, bytes ? bytes : 1), "allocate");
+  twins[host] = {device, bytes};
+  return {host, [device](char* host) { twins.erase(host), cudaFree(device), std::free(host); }};
 }
 
-inline void finish() { lapa2::check_cuda(cudaDeviceSynchronize(), "finish the kernel"); }
+template <class T>
+T* on_target(T* pointer) {
+  if (!pointer) return nullptr;
+  char* address = const_cast<char*>(reinterpret_cast<const char*>(pointer));
+  const auto& [host, twin] = *std::prev(twins.upper_bound(address));
+  return reinterpret_cast<T*>(twin.device + (address - host));
+}
+
+template <class Launch>
+void launch_on_target(Launch launch) {
+  for (const auto& [host, twin] : twins) {
+    lapa2::check_cuda(cudaMemcpy(twin.device, host, twin.bytes, cudaMemcpyDefault), "copy");
+  }
+  launch();
+  lapa2::check_cuda(cudaDeviceSynchronize(), "finish the kernel");
+  for (const auto& [host, twin] : twins) {
+    lapa2::check_cuda(cudaMemcpy(host, twin.device, twin.bytes, cudaMemcpyDefault), "copy");
+  }
+}
 
 inline int run_on_target(int argc, char** argv) {
   int devices = 0;
@@ -44,13 +70,21 @@ inline std::shared_ptr<void> allocate_bytes(size_t bytes) {
   return {memory, [bytes](void* pointer) { munmap(pointer, bytes); }};
 }
 
-inline void finish() {}
+template <class T>
+T* on_target(T* pointer) {
+  return pointer;
+}
+
+template <class Launch>
+void launch_on_target(Launch launch) {
+  launch();
+}
 
 inline int run_on_target(int argc, char** argv) { return run(argc, argv); }
 
 #endif
 
-// Memory that both the test and the kernel can reach.
+// Memory that the test reads and writes, and a kernel reaches through on_target().
 template <class T>
 class Buffer {
  public:

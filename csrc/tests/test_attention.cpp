@@ -12,7 +12,7 @@ namespace {
 template <class T>
 void run(Problem<T>& problem) {
   Params& p = problem.p;
-  if (p.splits == 0) p.splits = planned_splits(p);
+  p.plan = problem.splits ? plan_with(p, problem.splits, problem.splits) : chosen_plan(p);
   Buffer<float> workspace(workspace_floats(p));
   p.workspace = workspace.data();
   workspace.fill_with_nan();
@@ -60,7 +60,7 @@ TEST(splits_by_the_plan) {
   c.rows = 1, c.keys = 1100;
   c.spans = {{0, 5}, {250, 600}};
   Problem<BFloat16> problem(c);
-  CHECK(planned_splits(problem.p) > 1);
+  CHECK(chosen_plan(problem.p).records > 1);
   check(c);
 }
 
@@ -71,9 +71,9 @@ TEST(more_splits_than_lanes) {
 }
 
 TEST(head_sizes) {
-  for (int size : {3, 8, 40, 64, 72, 80, 96, 112, 128, 200, 256}) {
+  for (int size : {3, 8, 40, 64, 72, 96, 128, 200, 256}) {
     Case c;
-    c.rows = 1, c.keys = 70, c.size = size;
+    c.rows = 1, c.keys = 130, c.size = size;
     check_whole_and_split(c);
   }
 }
@@ -189,9 +189,101 @@ TEST(views) {
   }
 }
 
+#ifndef __CUDACC__  // there the Python tests have it, and need no copy of 8 GB
 TEST(row_stride_of_2_to_the_30) {
   Case c;
   c.rows = 3, c.keys = 40, c.layout = Layout::kFarRows;
+  check(c);
+}
+#endif
+
+TEST(long_stretches_inside_and_between_spans) {
+  Case c;
+  c.rows = 1, c.group = 3, c.queries = 3, c.keys = 700, c.splits = 1;
+  c.spans = {{16, 320}, {100, 500}};
+  check(c);
+  check(c, [](auto& problem, auto) { problem.bias[0] = -INFINITY, problem.bias[3] = 40; });
+}
+
+// float16 cannot hold the weights of these unless the max keeps up.
+TEST(logits_that_keep_rising) {
+  Case c;
+  c.rows = 1, c.keys = 400, c.splits = 1, c.scale = 1, c.spans = {};
+  for (const float slope : {0.0625f, 0.25f}) {
+    check(c, [&](auto& problem, auto element) {
+      using T = decltype(element);
+      for (int i = 0; i < c.group * c.size; ++i) {
+        problem.at(problem.p.q, 0, 0, 0)[i] = narrow<T>(i % c.size == 0);
+      }
+      for (int key = 0; key < c.keys; ++key) {
+        problem.at(problem.p.k, 0, 0, key)[0] = narrow<T>(slope * key);
+      }
+    });
+  }
+}
+
+TEST(keys_before_the_start_are_not_read) {
+  Case c;
+  c.rows = 6, c.queries = 2, c.kv_start = {0, 3, 16, 97, 149, INT_MAX};
+  check_whole_and_split(c);
+  c.kv_start = {-4, 20, 20, 50, 70, 70}, c.kv_len = {9, 20, 21, 140, 30, 150};
+  check_whole_and_split(c);
+}
+
+TEST(paged_caches) {
+  for (const Layout layout : {Layout::kContiguous, Layout::kTransposed, Layout::kMisaligned}) {
+    Case c;
+    c.kv_heads = 2, c.keys = 192, c.kv_start = {0, 21}, c.kv_len = {192, 163}, c.layout = layout;
+    c.block_size = layout == Layout::kContiguous ? 16 : 48;
+    c.key_mask = [](int row, int key) { return key != 100 + row; };
+    check_whole_and_split(c);
+  }
+}
+
+TEST(a_block_outside_the_pool_holds_no_key) {
+  Case c;
+  c.keys = 160, c.block_size = 16, c.kv_len = {160, 100}, c.gates = 1, c.splits = 2;
+  check(c, [](auto& problem, auto) {
+    int i = 0;
+    for (const int block : {-1, problem.p.pool, INT_MAX, INT_MIN})
+      problem.block_table[i++ * 3] = block;
+  });
+}
+
+TEST(a_shared_prefix_is_read_from_one_row) {
+  Case c;
+  c.rows = 6, c.kv_heads = 2, c.group = 3, c.queries = 2, c.keys = 240;
+  c.shared_keys = 176, c.shared_rows = 3;
+  c.kv_start = {0, 0, 70, 180, 5, 5}, c.kv_len = {0, 240, 200, 230, 100, 177};
+  c.spans = {{1, 4}, {30, 190}};
+  c.key_mask = [](int row, int key) { return key != 9 + row / 3 && key != 180 + row; };
+  check_whole_and_split(c);
+  c.block_size = 16, c.shared_rows = 6, c.key_mask = {};
+  check(c);
+}
+
+TEST(floors) {
+  Case c;
+  c.rows = 3, c.queries = 2, c.floors = 2, c.sinks = true, c.kv_len = {150, 50, 0};
+  c.spans = {{1, 4}, {60, 130}, {2, 70}};
+  check_whole_and_split(c);
+}
+
+TEST(gates) {
+  for (int size : {20, 256}) {
+    Case c;
+    c.rows = 3, c.kv_heads = 2, c.queries = 2, c.keys = 50, c.size = size, c.gates = 3;
+    c.kv_len = {50, 1, 40};
+    c.key_mask = [](int, int key) { return key != 39; };
+    check(c);
+  }
+}
+
+TEST(everything_at_once) {
+  Case c;
+  c.rows = 4, c.group = 5, c.keys = 320, c.block_size = 32, c.shared_keys = 272, c.shared_rows = 4;
+  c.kv_start = {0, 2, 0, 40}, c.kv_len = {320, 300, 273, 290};
+  c.spans = {{1, 140}, {260, 280}, {100, 300}}, c.floors = 2, c.gates = 2, c.sinks = true;
   check(c);
 }
 
@@ -210,7 +302,7 @@ TEST(one_launch_follows_the_length_and_bias) {
 
 TEST(a_row_has_the_same_bits_alone_and_in_a_batch) {
   Case c;
-  c.rows = 64, c.keys = 40, c.splits = 2;
+  c.rows = 20, c.keys = 200, c.splits = 2;
   for_each_dtype([&](auto element) {
     using T = decltype(element);
     Problem<T> problem(c);

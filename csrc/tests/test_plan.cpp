@@ -1,7 +1,7 @@
 #include <climits>
 
 #include "harness.h"
-#include "plan.h"
+#include "records.h"
 
 using namespace lapa2;
 
@@ -16,46 +16,66 @@ Params shape(int rows, int heads, int kv_heads, int keys) {
   return p;
 }
 
+int splits(const Params& p) { return plan_for(p, kResident).own.splits.value(); }
+
 }  // namespace
 
 TEST(short_contexts_take_one_launch) {
-  for (int keys : {0, 1, 512}) CHECK(plan_splits(shape(1, 32, 8, keys), kResident) == 1);
+  for (int keys : {0, 1, 512}) CHECK(splits(shape(1, 32, 8, keys)) == 1);
 }
 
-TEST(a_full_chip_is_not_split) { CHECK(plan_splits(shape(64, 32, 8, 32768), kResident) == 1); }
+TEST(a_full_chip_is_not_split) { CHECK(splits(shape(64, 32, 8, 32768)) == 1); }
 
 TEST(splits_fill_one_wave) {
-  CHECK(plan_splits(shape(1, 32, 8, 32768), kResident) == 49);
-  CHECK(plan_splits(shape(8, 32, 8, 32768), kResident) == 6);
-  CHECK(plan_splits(shape(1, 71, 1, 32768), kResident) == 79);  // five tiles of vectors
+  CHECK(splits(shape(1, 32, 8, 32768)) == 49);
+  CHECK(splits(shape(8, 32, 8, 32768)) == 6);
+  CHECK(splits(shape(1, 71, 1, 32768)) == 79);  // five tiles of vectors
 }
 
 TEST(splits_are_neither_tiny_nor_countless) {
-  CHECK(plan_splits(shape(1, 32, 8, 1024), kResident) == 4);
-  CHECK(plan_splits(shape(1, 8, 1, 1 << 20), kResident) == kMaxSplits);
+  CHECK(splits(shape(1, 32, 8, 1024)) == 8);
+  CHECK(splits(shape(1, 8, 1, 1 << 20)) == kMaxSplits);
 }
 
 TEST(ranges_cover_each_key_once) {
-  for (int length : {0, 1, 15, 16, 17, 1000, 32768, INT_MAX}) {
-    for (int splits = 1; splits <= kMaxSplits; ++splits) {
-      int covered = 0;
-      for (int split = 0; split < splits; ++split) {
-        const KeyRange range = split_range(length, splits, split);
-        CHECK(range.begin == covered && range.begin <= range.end);
-        CHECK(range.begin % kTileKeys == 0 || range.begin == length);
-        covered = range.end;
+  for (int end : {22, 31, 32, 33, 1000, 32768, 1 << 30}) {
+    for (int count = 1; count <= kMaxSplits; ++count) {
+      for (const int begin : {0, 21}) {
+        int covered = begin;
+        for (int split = 0; split < count; ++split) {
+          const KeyRange range = split_range({begin, end}, count, split);
+          if (range.empty()) continue;
+          CHECK(range.begin == covered && (split == 0 || range.begin % kTileKeys == 0));
+          covered = range.end;
+        }
+        CHECK(covered == end);
       }
-      CHECK(covered == length);
     }
   }
 }
 
+TEST(a_shared_prefix_has_blocks_for_all_its_rows) {
+  Params p = shape(16, 32, 8, 2176);
+  p.shared_keys = 2048, p.shared_rows = 16;
+  const Plan plan = plan_for(p, kResident);
+  CHECK(plan.shared.blocks == 8 * 4 * plan.shared.splits.value() && plan.own.blocks == 16 * 8);
+  CHECK(plan.shared.blocks + plan.own.blocks <= 1.1 * kResident && plan.shared.splits.value() > 4);
+}
+
 TEST(one_split_needs_no_workspace) {
   Params p = shape(2, 32, 8, 4096);
-  p.splits = 1;
+  p.plan = plan_with(p, 1, 0);
   CHECK(workspace_floats(p) == 0);
-  p.splits = 3;
+  p.plan = plan_with(p, 3, 0);
   CHECK(workspace_floats(p) == 2 * 32 * 3 * (128 + 10));
+}
+
+TEST(divisors_are_exact) {
+  for (const int d : {1, 2, 3, 7, 16, 48, 71, 528, 65535, 65537, 1 << 30, INT_MAX}) {
+    for (const int x : {0, 1, d - 1, d, 1000003, INT_MAX / d * d - 1, INT_MAX / d * d, INT_MAX}) {
+      CHECK(x / Divisor(d) == x / d && x % Divisor(d) == x % d);
+    }
+  }
 }
 
 int main(int argc, char** argv) { return testing::run(argc, argv); }

@@ -24,8 +24,9 @@ Buffer<Probe> empty_probe() {
 }
 
 void run_warp(void (*kernel)(Probe*), const Buffer<Probe>& probe) {
-  launch_kernel(kernel, dim3(1), kLanes, kLanes * 32, nullptr, probe.data());
-  finish();
+  launch_on_target([&] {
+    launch_kernel(kernel, dim3(1), kLanes, kLanes * 32, nullptr, on_target(probe.data()));
+  });
 }
 
 // Two groups; odd lanes get zeros in the second.
@@ -68,6 +69,12 @@ template <class T>
 __global__ void pack_kernel(Probe* probe) {
   const float* pair = probe->sums[lane_id()];
   probe->out[lane_id()][0] = pack(T{}, pair[0], pair[1]);
+}
+
+__global__ void scalars_kernel(Probe* probe) {
+  float* own = probe->sums[lane_id()];
+  const uint16_t bits = static_cast<uint16_t>(probe->in[lane_id()][0]);
+  own[0] = fast_exp(own[0]), own[1] = unpack(Float16{bits}), own[2] = unpack(BFloat16{bits});
 }
 
 template <class T>
@@ -142,6 +149,17 @@ TEST(packing_rounds_to_even) {
   CHECK(packed<Float16>(0x3p-25f, 65520.f) == 0x7c000002u);
   CHECK(packed<BFloat16>(1.f, -2.f) == 0xc0003f80u);
   CHECK(packed<BFloat16>(1.f + 0x1p-8f, 1.f + 0x3p-8f) == 0x3f823f80u);
+}
+
+TEST(exponentials_and_unpacking) {
+  const Buffer<Probe> probe = empty_probe();
+  for (int lane = 0; lane < kLanes; ++lane) probe[0].sums[lane][0] = 5.5f - 0.7f * lane;
+  probe[0].sums[0][0] = -INFINITY, probe[0].in[0][0] = 0xc100;
+  run_warp(scalars_kernel, probe);
+  CHECK(probe[0].sums[0][0] == 0 && probe[0].sums[0][1] == -2.5f && probe[0].sums[0][2] == -8.f);
+  for (int lane = 1; lane < kLanes; ++lane) {
+    CHECK(is_close(probe[0].sums[lane][0] / std::exp(5.5 - 0.7 * lane), 1, 4e-6));
+  }
 }
 
 int main(int argc, char** argv) { return run_on_target(argc, argv); }

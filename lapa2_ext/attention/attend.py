@@ -4,16 +4,18 @@ A closed loop's bias b depends on its span's share p in the same call, and multi
 weights by e^b. So the result is the one without it, moved by w / (1 + w) towards the attention over
 the spans alone, where w is the sum of p (e^b - 1). The KV cache is read once and the spans twice,
 and no state is carried from step to step. Spans that are not separable take a second full pass.
+In a decode step the op does all that itself for `HeadFloor`, and the calibrated heads' work too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lapa2_ext.attention.metadata import AttentionMetadata
-from lapa2_ext.ops import prefill
-from lapa2_ext.ops.attention import biased_attention
+from lapa2_ext.ops import attention, lowering, prefill
+from lapa2_ext.ops.inputs import Inputs
 from lapa2_ext.ops.prefill import Attended, MaskBlocks, Options
 from lapa2_ext.ops.pytorch import span_members
 
@@ -38,22 +40,26 @@ def attend(
         no_span = k.new_zeros(len(k), 0, k.shape[2], dtype=torch.bool), q[:, :1, :, :0].float()
         out, _, weights = prefill.attend(q, k, v, *no_span, prefill.blocks_of(mask, q, k), options)
         return out, weights
-    metadata = metadata.for_cache(k.shape[2], q.device)
-    bias = metadata.bias_of(layer, v) if metadata.biases(layer) else metadata.bias[..., :0]
+    metadata = metadata.for_cache(k)
     is_additive = isinstance(mask, Tensor) and (mask.dtype != torch.bool or mask.shape[1] > 1)
     is_plain = not (is_additive or options.return_weights or options.dropout)
 
     run: _Decode | _Prefill
     if metadata.decoding and is_plain and (mask is None or isinstance(mask, Tensor)):
-        key_mask = None if mask is None else mask[:, 0, -1, : k.shape[2]].expand(len(q), -1)
-        run = _Decode(q, k, v, metadata, options, key_mask)
+        run = _Decode(q, k, v, metadata, options, mask)
+        if (whole := run.in_one_launch(layer)) is not None:
+            return whole, None
     else:
+        if (pages := metadata.pages) is not None:
+            k, v = (lowering.gathered(x, pages.block_table) for x in (k, v))
+            metadata = replace(metadata, pages=None)
         if metadata.decoding and mask is None:
             last_key = metadata.kv_len[:, None] + torch.arange(-q.shape[2], 0, device=q.device)
             mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
         run = _Prefill(q, k, v, metadata, options, prefill.blocks_of(mask, q, k))
         is_plain &= not torch.compiler.is_compiling()  # gathering the spans waits for the device
 
+    bias = metadata.bias_of(layer, v) if metadata.biases(layer) else metadata.bias[..., :0]
     out, share, weights = run.over_all_keys(bias)
     if not metadata.closes_loop(layer):
         return out, weights
@@ -89,47 +95,73 @@ class _Pass:
     def looped_keys(self) -> Tensor:
         """bool [rows, keys]"""
         spans, looped = self.metadata.spans, self.metadata.looped
-        return (span_members(spans[:, : looped.shape[1]], self.k.shape[2]) & looped[..., None]).any(
-            1
-        )
+        members = span_members(spans[:, : looped.shape[1]], self.metadata.keys_in(self.k))
+        return (members & looped[..., None]).any(dim=1)
 
 
 @dataclass
 class _Decode(_Pass):
     """A few queries, through the kernels. Nothing here waits for the device."""
 
-    key_mask: Tensor | None
+    mask: Tensor | None
+
+    def in_one_launch(self, layer: int | None) -> Tensor | None:
+        """None if the layer has a closed loop that the op does not know."""
+        x = self.metadata
+        extras: dict[str, Tensor] = {}
+        if x.closes_loop(layer):
+            if (floors := x.once("floors", x.floors)) is None:
+                return None
+            extras["floors"] = floors
+        n = x.spans.shape[1] if x.biases(layer) else 0
+        if n and x.heads is not None:
+            extras |= x.heads.gates(layer or 0)
+        biases = x.once(("biases", n, self.q.shape[1]), lambda: self._biases(x.bias[..., :n]))
+        return self._op(**biases, **self._visible(), **extras).out
 
     def over_all_keys(self, bias: Tensor) -> Attended:
-        return self._op(bias, self.key_mask, self.metadata.kv_len, self.options.sinks)
+        return self._op(**self._biases(bias), **self._visible(), return_share=True)
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
         visible, kv_len = self.metadata.once("spans alone", self._spans_alone)
-        visible = visible if self.key_mask is None else visible & self.key_mask
-        return out.lerp(self._op(bias, visible, kv_len, None).out, fraction)
+        if (key_mask := self._visible().get("key_mask")) is not None:
+            visible = visible & key_mask
+        # The rows' spans may differ, so this mask breaks the promise of a shared prefix.
+        alone = {"key_mask": visible, "kv_len": kv_len, "sinks": None, "shared_prefix": 0}
+        return out.lerp(self._op(**self._biases(bias), **alone).out, fraction)
 
     def _spans_alone(self) -> tuple[Tensor, Tensor]:
         x = self.metadata
         last_stop = (x.spans[:, : x.looped.shape[1], 1] * x.looped).amax(dim=1)
         return self.looped_keys(), torch.minimum(last_stop + (self.q.shape[2] - 1), x.kv_len)
 
-    def _op(
-        self, bias: Tensor, key_mask: Tensor | None, kv_len: Tensor, sinks: Tensor | None
-    ) -> Attended:
-        out, share = biased_attention(
-            self.q,
-            self.k,
-            self.v,
-            spans=self.metadata.spans[:, : bias.shape[3]],
-            bias=bias.expand(-1, self.q.shape[1], -1, -1),
-            key_mask=key_mask,
-            kv_len=kv_len,
-            scale=self.options.scale,
-            softcap=self.options.softcap,
-            sinks=sinks,
-            return_share=True,
-        )
-        return Attended(out, share)
+    def _biases(self, bias: Tensor) -> dict[str, Tensor]:
+        spans = self.metadata.spans[:, : bias.shape[3]]
+        return {"spans": spans, "bias": bias.expand(-1, self.q.shape[1], -1, -1)}
+
+    def _visible(self) -> dict[str, Tensor]:
+        """With `kv_start`, the kernels spend no split on padding or on what has left a window."""
+
+        def from_mask() -> dict[str, Tensor]:
+            if self.mask is None:
+                return {}
+            key_mask = self.mask[:, 0, -1, :keys].expand(len(self.q), -1)
+            return {"key_mask": key_mask, "kv_start": key_mask.max(dim=1).indices.int()}
+
+        keys = self.metadata.keys_in(self.k)
+        return self.metadata.once(("visible", self.mask), from_mask)
+
+    def _op(self, **arguments: Any) -> Attended:
+        x, (scale, softcap, sinks, *_) = self.metadata, self.options
+        usual: dict[str, Any] = {
+            "kv_len": x.kv_len,
+            "scale": scale,
+            "softcap": softcap,
+            "sinks": sinks,
+        }
+        if x.pages is not None:
+            usual |= vars(x.pages)
+        return Attended(*attention.attend(Inputs(self.q, self.k, self.v, **usual | arguments)))
 
 
 @dataclass

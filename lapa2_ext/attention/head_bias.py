@@ -2,26 +2,26 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+from lapa2_ext.ops import lowering
 
 
 @dataclass(frozen=True)
 class HeadBias:
-    weights: Tensor  # as in `Heads`
-    phase: Tensor  # float32 [rows, 1, queries, 2]: 1 under "in the prompt" or under "choosing"
-    boosts: Tensor  # float32 [rows, 1, queries, roles, n]: each span's, under its role
+    """The op's gates, one for each role. They read a token's value, which unlike its query or its
+    key does not turn with its position."""
 
-    def of(self, layer: int, v: Tensor, kv_len: Tensor) -> Tensor:
+    weights: Tensor  # as in `Heads`
+    phase: Tensor  # float32 [rows, queries, 2]: 1 under "in the prompt" or under "choosing"
+    boosts: Tensor  # float32 [rows, queries, roles, n]: each span's, under its role
+
+    def gates(self, layer: int) -> dict[str, Tensor]:
+        weights = self.weights[layer]
+        return {"gate_weights": weights, "gate_inputs": self.phase, "gate_gains": self.boosts}
+
+    def of(self, layer: int, v: Tensor, kv_len: Tensor, block_table: Tensor | None) -> Tensor:
         """[rows, heads, queries, n]. `v` is the layer's cache, in which the queries' own values
-        end at `kv_len`. Unlike a query or a key, a value does not turn with its position."""
-        (rows, groups, _, size), queries = v.shape, self.phase.shape[2]
-        slots = (kv_len[:, None] + torch.arange(-queries, 0, device=v.device)).clamp(min=0)
-        own = v.gather(2, slots[:, None, :, None].expand(rows, groups, queries, size)).float()
-        features = torch.cat(
-            [torch.rms_norm(own, [size], eps=1e-6), self.phase.expand(-1, groups, -1, -1)], dim=3
-        )
-        weights = self.weights[layer].unflatten(0, (groups, -1))
-        with torch.autocast(v.device.type, enabled=False):
-            by_role = (features[:, :, None] @ weights.mT).flatten(1, 2)
-        return torch.sum(by_role[..., None] * self.boosts, dim=3)
+        end at `kv_len`."""
+        own = lowering.values_at(v, lowering.own_slots(kv_len, self.phase.shape[1]), block_table)
+        return lowering.gated_bias(own, self.weights[layer], self.phase, self.boosts)

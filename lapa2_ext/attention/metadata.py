@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.attention.head_bias import HeadBias
-from lapa2_ext.control.schedules import Reading, Schedule
+from lapa2_ext.control.schedules import HeadFloor, Reading, Schedule
+from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
 T = TypeVar("T")
-
-MAX_BIAS = 60  # of a closed loop, since a share of 0 asks for an infinite one
 
 
 class Layers(NamedTuple):
@@ -26,6 +25,15 @@ class Layers(NamedTuple):
     def place_of(self, layer: int | None) -> tuple[float, bool]:
         """A `Reading`'s depth and `required`."""
         return (layer or 0) / self.total, self.named is not None or self.total == 1 or layer is None
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Says that the KV cache is paged. The fields are arguments of the op."""
+
+    block_table: Tensor
+    shared_prefix: int = 0
+    shared_rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class AttentionMetadata:
     has_bias: bool  # else `bias` is 0
     decoding: bool
     heads: HeadBias | None = None
+    pages: Pages | None = None
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def closes_loop(self, layer: int | None) -> bool:
@@ -69,7 +78,23 @@ class AttentionMetadata:
             return torch.zeros_like(self.bias)
         if self.heads is None:
             return self.bias
-        return self.bias + self.heads.of(layer or 0, v, self.kv_len)
+        block_table = self.pages.block_table if self.pages else None
+        return self.bias + self.heads.of(layer or 0, v, self.kv_len, block_table)
+
+    def floors(self) -> Tensor | None:
+        """The closed loops as the op's `floors`, or None if it cannot run them itself."""
+        if not self.separable or any(type(x.schedule) is not HeadFloor for x in self.loops):
+            return None
+        total = self.bias.new_zeros(())
+        for x in self.loops:
+            assert isinstance(x.schedule, HeadFloor)
+            floor, most = (
+                torch.full_like(x.boost, x.schedule.floor),
+                x.schedule._most(x.length, x.size),
+            )
+            own = torch.stack([floor, most, x.boost], dim=3)
+            total = own.where(x.active[..., None], total)
+        return total.view(len(self.spans), -1, *total.shape[2:]).transpose(1, 2).contiguous()
 
     def feedback(self, share: Tensor, layer: int | None) -> Tensor | None:
         """The further bias of the looped spans from their shares, [rows, heads, queries, spans]."""
@@ -82,25 +107,32 @@ class AttentionMetadata:
                 total = (bias * x.boost).where(x.active, 0 if total is None else total)
         if total is None:
             return None
-        total = total.clamp(-MAX_BIAS, MAX_BIAS).expand_as(share)
+        total = total.clamp(-MAX_FLOOR_BIAS, MAX_FLOOR_BIAS).expand_as(share)
         return torch.unflatten(total, 0, (-1, spans)).permute(0, 2, 3, 1)
 
-    def for_cache(self, keys: int, device: torch.device) -> "AttentionMetadata":
+    def for_cache(self, k: Tensor) -> "AttentionMetadata":
         """The same among one layer's keys, on that layer's device.
 
         A KV cache with fewer keys than slots is a sliding one, and has dropped the oldest. One with
         more is preallocated, and has an unused tail.
         """
+        keys, device = self.keys_in(k), k.device
 
         def place() -> AttentionMetadata:
             dropped = (self.kv_len - keys).clamp(min=0)
             spans, kv_len = self.spans - dropped[:, None, None], self.kv_len - dropped
             loops = tuple(with_tensors(x, lambda x: x.to(device)) for x in self.loops)
             heads = self.heads and with_tensors(self.heads, lambda x: x.to(device))
-            placed = dataclasses.replace(self, spans=spans, kv_len=kv_len, loops=loops, heads=heads)
+            pages = self.pages and with_tensors(self.pages, lambda x: x.to(device))
+            placed = dataclasses.replace(
+                self, spans=spans, kv_len=kv_len, loops=loops, heads=heads, pages=pages
+            )
             return with_tensors(placed, lambda x: x.to(device))
 
         return self.once((keys, device), place)
+
+    def keys_in(self, k: Tensor) -> int:
+        return k.shape[2] * (self.pages.block_table.shape[1] if self.pages else 1)
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """What every layer of this pass would otherwise compute again."""

@@ -29,7 +29,7 @@ def attend_with_shadow(
     if metadata.closes_loop(layer) or (mask is not None and mask.shape[1] > 1):
         pairs = zip(q.split(1, dim=2), (metadata, shadow), strict=True)
         return torch.cat([attend(x, k, v, y, layer, mask, options)[0] for x, y in pairs], dim=2)
-    own = (x.for_cache(k.shape[2], q.device).bias_of(layer, v) for x in (metadata, shadow))
+    own = (x.for_cache(k).bias_of(layer, v) for x in (metadata, shadow))
     bias = torch.stack([x.expand(-1, heads, -1, -1) for x in own], dim=2).flatten(1, 2)
     if options.sinks is not None:
         options = options._replace(sinks=options.sinks.repeat_interleave(2))

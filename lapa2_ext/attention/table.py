@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.attention.head_bias import HeadBias
-from lapa2_ext.attention.metadata import AttentionMetadata, ClosedLoop, Layers, with_tensors
+from lapa2_ext.attention.metadata import AttentionMetadata, ClosedLoop, Layers, Pages, with_tensors
 from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.schedules import BUILT_IN, FLOORS, Schedule
 from lapa2_ext.control.spans import TokenSpan
@@ -93,7 +93,12 @@ class SpanTable:
         return with_tensors(self, lambda x: x.repeat_interleave(copies, dim=0))
 
     def metadata(
-        self, kv_len: Tensor, queries: int = 1, decoding: bool = True, in_prompt: bool = False
+        self,
+        kv_len: Tensor,
+        queries: int = 1,
+        decoding: bool = True,
+        in_prompt: bool = False,
+        pages: Pages | None = None,
     ) -> "AttentionMetadata":
         """For a pass whose queries are the last of each row's `kv_len` slots, int32 [rows].
 
@@ -122,7 +127,7 @@ class SpanTable:
             chooses = length >= self.prompt[:, None, None]
             phase = torch.cat([~chooses, chooses], dim=2).float()
             boosts = boost[:, :, None] * self.roles[:, None]
-            heads = HeadBias(self.heads.weights, phase[:, None], boosts[:, None])
+            heads = HeadBias(self.heads.weights, phase, boosts)
         return AttentionMetadata(
             spans=self.slots,
             kv_len=kv_len,
@@ -134,9 +139,12 @@ class SpanTable:
             has_bias=has_bias,
             decoding=decoding,
             heads=heads,
+            pages=pages,
         )
 
-    def shadow(self, kv_len: Tensor, queries: int = 1, decoding: bool = True) -> AttentionMetadata:
+    def shadow(
+        self, kv_len: Tensor, queries: int = 1, decoding: bool = True, pages: Pages | None = None
+    ) -> AttentionMetadata:
         """For the shadows of such a pass's queries: in every layer, no bias and no hidden span."""
         return AttentionMetadata(
             spans=self.slots,
@@ -148,6 +156,7 @@ class SpanTable:
             separable=True,
             has_bias=True,
             decoding=decoding,
+            pages=pages,
         )
 
     def lengths_of(self, kv_len: Tensor, queries: int) -> Tensor:

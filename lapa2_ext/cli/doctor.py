@@ -15,7 +15,7 @@ def doctor() -> None:
     """
     import torch
 
-    from lapa2_ext.ops import kernels, self_check
+    from lapa2_ext.ops import kernels, self_check, triton_backend
 
     def show(name: str, value: object) -> None:
         print(f"{name:<14}{value}")
@@ -30,23 +30,29 @@ def doctor() -> None:
     else:
         show("build", f"C++ by {module.compiler}")
         show("CPU kernel", module.cpu)
-        show("CUDA kernel", module.cuda or "not built: nvcc was not found or was switched off")
+        show("CUDA kernel", module.cuda or "not built: nvcc was missing, unusable or switched off")
 
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     failed = False
     for device in (torch.device("cpu"), *gpus):
         name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
         print(f"\n{device}{name}")
-        if obstacle := kernels.device_obstacle(device):
-            show("  backend", f"PyTorch, because {obstacle}")
+        candidates = {f"{device.type} kernel": kernels}
+        candidates |= {"Triton": triton_backend} if device.type == "cuda" else {}
+        obstacles = {name: x.device_obstacle(device) for name, x in candidates.items()}
+        usable = [name for name in candidates if not obstacles[name]]
+        if not usable:
+            show("  backend", f"PyTorch, because {'; '.join(map(str, obstacles.values()))}")
             continue
         verdicts = (
-            self_check.failure(device, dtype, size)
+            self_check.failure(candidates[usable[0]], device, dtype, size)
             for dtype in kernels.DTYPES
             for size in (64, 128)
         )
         failure = next(filter(None, verdicts), None)
-        show("  backend", "PyTorch, as a fallback" if failure else f"{device.type} kernel")
+        because = next((f", because {x}" for x in obstacles.values() if x), "")
+        chosen = usable[0] + (because if usable[0] == "Triton" else "")
+        show("  backend", f"{[*usable, 'PyTorch'][1]}, as a fallback" if failure else chosen)
         show(
             "  self-check", failure or "passed: the kernel agrees with PyTorch in all three dtypes"
         )

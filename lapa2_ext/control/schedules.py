@@ -144,8 +144,11 @@ class HeadFloor(Schedule):
     def feedback(self, reading: Reading) -> Tensor | None:
         if not _carries_tone(reading.depth, reading.required):
             return None
-        most = length_aware(self.alpha, reading.length, reading.size)
+        most = self._most(reading.length, reading.size)
         return (self.floor / reading.share).log().minimum(most).clamp(min=0)
+
+    def _most(self, length: Tensor, size: Tensor) -> Tensor:
+        return length_aware(self.alpha, length, size)
 
     def _acts_at(self, depth: float, required: bool) -> bool:
         return type(self).feedback is not HeadFloor.feedback or _carries_tone(depth, required)

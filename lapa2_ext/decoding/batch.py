@@ -1,5 +1,6 @@
 """Requests as the tensors of one batch."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ class Batch:
     real: Tensor  # bool [rows, width]
     table: SpanTable
     soft: list[Placed]
+    requests: Sequence[Request]
 
     @classmethod
     def of(
@@ -30,7 +32,30 @@ class Batch:
             for row, request in enumerate(requests)
             if request.soft
         ]
-        return cls(ids, real, SpanTable.of([x.spans for x in requests], slots, layers), soft)
+        table = SpanTable.of([x.spans for x in requests], slots, layers)
+        return cls(ids, real, table, soft, requests)
+
+    def common_prefix(self) -> int:
+        """How many first tokens leave the same keys and values in every row: the tokens are equal,
+        and so are their biases. Each row keeps at least one token of its own."""
+        if self.soft or len(self.requests) < 2:
+            return 0
+        columns = zip(*(x.ids[:-1] for x in self.requests), strict=False)
+        length = sum(1 for _ in itertools.takewhile(lambda ids: len({*ids}) == 1, columns))
+        first = [span for span in self.requests[0].spans if span.schedule.prefill]
+        for request in self.requests[1:]:
+            own = [span for span in request.spans if span.schedule.prefill]
+            odd = [span for span in first + own if first.count(span) != own.count(span)]
+            length = min([length, *(span.positions.stop for span in odd)])  # its first biased query
+        return length
+
+    def padded_after(self, length: int) -> "Batch":
+        """With the padding after the first `length` tokens, which must be common to all rows."""
+        ids, real = left_padded([x.ids[length:] for x in self.requests], self.ids.device)
+        first = ids.new_tensor(self.requests[0].ids[:length]).expand(len(ids), -1)
+        real = torch.nn.functional.pad(real, (length, 0), value=True)
+        table = SpanTable.of([x.spans for x in self.requests], real, self.table.layers)
+        return Batch(torch.cat([first, ids], dim=1), real, table, [], self.requests)
 
 
 def left_padded(rows: Sequence[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The decode loop. All branches run as one batch, and each is fed the one token that is chosen."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,11 @@ from lapa2_ext.decoding.batch import Batch
 from lapa2_ext.decoding.combining import Combiner
 from lapa2_ext.decoding.replay import Replayed
 from lapa2_ext.decoding.sampling import Sampler
-from lapa2_ext.hf import models, patches
+from lapa2_ext.hf import kv_cache, models, patches
 from lapa2_ext.hf.generation_config import ResolvedConfig
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.runner import ModelRunner
-from lapa2_ext.hf.windows import Fading
+from lapa2_ext.hf.windows import Fading, layer_windows
 from lapa2_ext.ops.products import thin_products
 
 _STEPS_BETWEEN_WAITS = 8  # how far the host runs ahead of an accelerator
@@ -42,12 +43,13 @@ def decode(
     live, sound = (ids.new_ones(rows, dtype=torch.bool) for _ in range(2))
     wait_every = 1 if ids.is_cpu or streamer is not None else _STEPS_BETWEEN_WAITS
 
-    runner = ModelRunner(model, batch.real, batch.table, samples, config.new_tokens)
-    step, fading = _fastest_step(model, runner, options), Fading(model, batch.table)
+    fading = Fading(model, batch.table)
     if streamer is not None:
         streamer.put(config.prompts.cpu())
-    with patches.our_attention(model):
-        logits = runner.prefill(batch.ids, batch.soft)
+    with patches.our_attention(model), contextlib.ExitStack() as stack:
+        runner, logits = _prefilled(model, batch, samples, config.new_tokens)
+        stack.enter_context(patches.tuned_for_decoding(model))
+        step = _fastest_step(model, runner, options)
         for count in range(1, config.new_tokens + 1):
             so_far = ids[:, : width + count - 1]
             scores = config.logits_processor(so_far, combiner.scores(logits, so_far[:, -1]))
@@ -75,6 +77,22 @@ def decode(
             "or the options ban every token"
         )
     return [row[:n] for row, n in zip(ids[:, width:].tolist(), lengths.tolist(), strict=True)]
+
+
+def _prefilled(
+    model: Model, batch: Batch, samples: int, new_tokens: int
+) -> tuple[ModelRunner, Tensor]:
+    """The runner, and the first logits. A prefix that all rows have is read and stored once."""
+    length = kv_cache.worth_sharing(batch.common_prefix())
+    # Sharing moves the padding behind the prefix, where a sliding window would count it.
+    slides = any(x and x < batch.ids.shape[1] + new_tokens for x in layer_windows(model))
+    if length and (not slides or batch.real.all()):
+        moved = batch.padded_after(length)
+        runner = ModelRunner(model, moved.real, moved.table, samples, new_tokens)
+        if runner.read_prefix(moved.ids[:1, :length]):
+            return runner, runner.prefill(moved.ids, moved.soft)
+    runner = ModelRunner(model, batch.real, batch.table, samples, new_tokens)
+    return runner, runner.prefill(batch.ids, batch.soft)
 
 
 def _likeliest(scores: Tensor) -> tuple[Tensor, Tensor]:

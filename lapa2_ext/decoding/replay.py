@@ -1,13 +1,18 @@
 """Replaying a decode step as a CUDA graph, which saves the launch of each of its kernels."""
 
+import contextlib
+import functools
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves
+
+_capturing = threading.Lock()  # torch allows a process one capture at a time
 
 
 class HostSyncs(TorchDispatchMode):
@@ -16,6 +21,14 @@ class HostSyncs(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[str] = []
+
+    # The inherited pair also sets flags of the whole process, which other threads' compilers read.
+    def __enter__(self) -> "HostSyncs":
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -30,6 +43,43 @@ class HostSyncs(TorchDispatchMode):
         if waits or len({tensor.device for tensor in tensors if tensor.dim()}) > 1:
             self.found.append(str(func))
         return result
+
+
+def capture(step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+    """A function that replays `step` on the current stream, and the tensor that this then fills.
+
+    `torch.cuda.graph` would wait for the whole device and empty the allocator's cache, and when a
+    capture fails it leaves its own stream current.
+    """
+    graph = torch.cuda.CUDAGraph()
+    with _capturing, torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+        try:
+            with _recording(graph):
+                out = step()
+        except RuntimeError:
+            # torch's random generator stays in its capturing state until a capture ends well.
+            with _recording(torch.cuda.CUDAGraph()):
+                torch.zeros(1, device="cuda")
+            raise
+    return graph.replay, out
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _recording(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # it would only say that something went before
+            graph.capture_end()
+        raise
+    graph.capture_end()
 
 
 class Replayed:
@@ -47,7 +97,7 @@ class Replayed:
         self._next = self._warm_up
 
     def __call__(self) -> Tensor:
-        with torch.cuda.device(self._device):
+        with torch.accelerator.device_index(self._device.index):
             return self._next()
 
     def _warm_up(self) -> Tensor:
@@ -64,11 +114,8 @@ class Replayed:
         return out
 
     def _capture(self) -> Tensor:
-        graph = torch.cuda.CUDAGraph()
         try:
-            stream = torch.cuda.Stream()
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                out = self._step()
+            replay_graph, out = capture(self._step)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -76,7 +123,7 @@ class Replayed:
             return self._step()  # a capture runs nothing, so the state is as it was
 
         def replay() -> Tensor:
-            graph.replay()
+            replay_graph()
             return out
 
         self._next = replay

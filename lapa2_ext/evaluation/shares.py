@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lapa2_ext.attention.metadata import MAX_BIAS
 from lapa2_ext.control.schedules import Reading, Schedule
+from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
 
 class Watched(Schedule):
@@ -25,7 +25,7 @@ class Watched(Schedule):
         share, bias = reading.share, self._schedule.feedback(reading)
         raised = share
         if bias is not None:
-            raised = share * (bias * reading.boost).clamp(-MAX_BIAS, MAX_BIAS).exp()
+            raised = share * (bias * reading.boost).clamp(-MAX_FLOOR_BIAS, MAX_FLOOR_BIAS).exp()
         active = torch.as_tensor(reading.boost != 0)
 
         def total(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lapa2_ext.attention.attend import attend
@@ -41,6 +42,8 @@ class ForwardContext:
     kept: list[Kept] = field(default_factory=list)
     borrowed: list[Kept] | None = None
     shadow: AttentionMetadata | None = None  # or else one step holds each token and its shadow
+    # This pass's cache, until a layer shows that rows could not share a prefix in it.
+    shareable: Cache | None = None
 
     def __post_init__(self) -> None:
         self.guidance = self.guidance if self.guidance and self.guidance.is_guided else None
@@ -69,6 +72,10 @@ def attention(
     layer, metadata = getattr(module, "layer_idx", None), None
     if context is not None:
         context.seen.append((layer, key.shape[2]))
+        if context.shareable is not None and not (
+            _is_in(context.shareable, key, value) and _sees_by_order(module, attention_mask, given)
+        ):
+            context.shareable = None
         given["output_attentions"] = context.wants_weights
         if context.metadata.decoding or context.metadata.biases(layer) or context.guidance:
             metadata = context.metadata
@@ -84,8 +91,7 @@ def attention(
         out, _ = attend(query, key, value, metadata, layer, mask, options)
         return out.transpose(1, 2).contiguous(), None
 
-    is_causal = given.get("is_causal")
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    is_causal = _is_causal(module, given)
     mask = _mask(attention_mask, given.get("position_bias"), is_causal, query, key, metadata)
     if context is not None and context.shadow is not None:
         mask = mask(slice(None), slice(0, 1)) if callable(mask) else mask
@@ -96,6 +102,22 @@ def attention(
         context.kept.append(Kept(key, value, mask, query.shape[2]))
     out, weights = attend(query, key, value, metadata, layer, mask, options)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _is_causal(module: torch.nn.Module, given: dict[str, Any]) -> bool:
+    is_causal = given.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+
+def _is_in(cache: Cache, key: Tensor, value: Tensor) -> bool:
+    """A model that computes with its cached tensors would not expect them to be paged."""
+    return any(key is layer.keys and value is layer.values for layer in cache.layers)
+
+
+def _sees_by_order(module: torch.nn.Module, mask: Tensor | None, given: dict[str, Any]) -> bool:
+    """Whether a token sees no later one, and nothing is added for the distance between slots."""
+    is_boolean = mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1)
+    return is_boolean and given.get("position_bias") is None and _is_causal(module, given)
 
 
 def _for_last_queries(kept: Kept, query: Tensor, metadata: AttentionMetadata) -> Kept:

@@ -5,8 +5,7 @@ reads the same keys and values, less the spans', and its own are thrown away.
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor, nn
-from transformers.cache_utils import StaticLayer
+from torch import nn
 
 from lapa2_ext.control.guidance import guided
 from lapa2_ext.hf import patches
@@ -42,13 +41,3 @@ def _add_guidance(model: nn.Module, args: object, inputs: dict[str, Any], out: A
         return_dict=True,
     ).logits
     out.logits = guided(out.logits, blind, table.guidance[:, None, None].to(blind.device))
-
-
-class FirstOfTwoLayer(StaticLayer):  # type: ignore[misc]
-    """For steps that feed each token twice, the second time as its shadow: the weights are then
-    read once for both."""
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.is_initialized:
-            keys, values = keys[:, :, :1], values[:, :, :1]
-        return super().update(keys, values, *args, **kwargs)

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import sdpa_mask
 
 from lapa2_ext.hf import attention, masks
-from lapa2_ext.hf.models import Model, text_config
+from lapa2_ext.hf.models import Model, base_of, text_config
 
 lock = threading.RLock()
 _users: dict[tuple[int, str], int] = {}
@@ -77,6 +77,15 @@ def restore(owner: object, name: str) -> None:
 
 def our_attention(model: Model) -> AbstractContextManager[None]:
     return attention_of(text_config(model), attention.NAME, attention.attention, masks.mask)
+
+
+def tuned_for_decoding(model: Model) -> AbstractContextManager[None]:
+    """What the stock loop does after the prefill. On a GPU, a mixture of experts gets a product
+    that is quicker for few tokens and does not wait for the device."""
+    base = base_of(model)
+    return shared(
+        base, "decoding", getattr(base, "_optimize_model_for_decode", contextlib.nullcontext)
+    )
 
 
 def attention_of(

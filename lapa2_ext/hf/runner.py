@@ -7,17 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import (
-    Cache,
-    DynamicCache,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    StaticLayer,
-)
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from lapa2_ext.attention.metadata import with_tensors
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.guidance import guided
-from lapa2_ext.hf import guidance, models
+from lapa2_ext.hf import guidance, kv_cache, models
 from lapa2_ext.hf.attention import CONTEXT, ForwardContext
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
@@ -77,54 +72,73 @@ class ModelRunner:
         """`real` is bool [prompts, width], False on padding. Each prompt becomes `copies` rows."""
         self._model, self._real, self._copies = models.base_of(model), real, copies
         self._prompt_table, self._table = table, table.repeat(copies)
-        # The last new token is never fed back. The causal mask hides the slots still to come.
-        mask = torch.nn.functional.pad(real, (0, new_tokens - 1), value=True)
-        self._mask = mask.repeat_interleave(copies, dim=0)
+        self._slots = real.shape[1] + new_tokens - 1  # the last new token is never fed back
+        self._prefix: Cache | None = None
         self._generated = real.new_zeros(1, dtype=torch.long)
-        self._cache = Cache(layers=[])
-        self.tokens = real.new_zeros(len(self._mask), dtype=torch.long)  # the next step's input
-        self.live = real.new_ones(len(self._mask))  # the other rows read no key
+        self.live = real.new_ones(len(real) * copies)  # the other rows read no key
+        self.tokens = torch.zeros_like(self.live, dtype=torch.long)  # the next step's input
+
+    def read_prefix(self, ids: Tensor) -> bool:
+        """Read these first tokens of every prompt, [1, length], once for all. They must be biased
+        alike in each. False if the model cannot share them, and this runner is then of no use."""
+        table, cache = with_tensors(self._prompt_table, lambda x: x[:1]), DynamicCache()
+        context = self._prompt_context(table, ids.shape[1], ids.shape[1])
+        context.shareable, real = cache, torch.ones_like(ids, dtype=torch.bool)
+        self._last_logits(ids, real, cache, context)
+        self._prefix = context.shareable
+        return self._prefix is not None
 
     def prefill(self, ids: Tensor, soft: Sequence[Placed]) -> Tensor:
         """Read each prompt once. Returns the first logits of all its rows."""
-        real, cache = self._real, planting_cache(soft)
-        end = real.new_full((len(real),), real.shape[1], dtype=torch.int32)
-        table, positions = self._prompt_table, (real.cumsum(dim=1) - 1).clamp(min=0)
-        metadata = table.metadata(end, real.shape[1], decoding=False, in_prompt=True)
-        context = ForwardContext(metadata, guidance=table)
-        last = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
+        real, table, prefix = self._real, self._prompt_table, self._prefix
+        common = prefix.get_seq_length() if prefix is not None else 0
+        cache = planting_cache(soft) if prefix is None else kv_cache.after(prefix)
+        context = self._prompt_context(table, real.shape[1], real.shape[1] - common, table)
+        context.shareable = cache if prefix is None else None
         with guidance.guiding(self._model) if table.is_guided else contextlib.nullcontext():
-            logits = self._forward(ids, real, positions, cache, context, **last)[:, -1].float()
-        kind = guidance.FirstOfTwoLayer if table.is_guided else StaticLayer
-        context.require_used(type(self._model).__name__)
-        while cache.layers:  # one at a time, so that no more than a layer is held twice
-            prompt, layer = cache.layers.pop(0), kind(self._mask.shape[1])
-            if prompt.is_initialized:
-                layer.update(self._copied(prompt.keys), self._copied(prompt.values))
-            self._cache.layers.append(layer)
-        return self._copied(logits)
+            logits = self._last_logits(ids[:, common:], real, cache, context)
+
+        is_shareable, self._prefix = prefix is not None or context.shareable is not None, None
+        layout = kv_cache.layout_for(real, self._copies, common, self._slots, is_shareable)
+        self._cache = kv_cache.DecodeCache(layout, cache)
+        # The causal mask hides the slots still to come.
+        mask = torch.nn.functional.pad(real, (0, layout.slots - real.shape[1]), value=True)
+        self._mask = mask.repeat_interleave(self._copies, dim=0)
+        return logits.repeat_interleave(self._copies, dim=0)
 
     def step(self) -> Tensor:
         """Feed `tokens`, and return the next logits, [rows, vocabulary]."""
         generated = self._generated.add_(1)
-        kv_len = ((self._real.shape[1] + generated) * self.live).int()
+        end = self._real.shape[1] + generated
+        kv_len, pages = (end * self.live).int(), self._cache.begin_step(end)
         table, ids = self._table, self.tokens[:, None]
-        context = ForwardContext(table.metadata(kv_len))
+        context = ForwardContext(table.metadata(kv_len, pages=pages))
         positions = table.lengths[:, -1:] + generated - 1
         if not table.is_guided:
             return self._forward(ids, self._mask, positions, self._cache, context)[:, 0].float()
-        context.shadow, ids, positions = (
-            table.shadow(kv_len),
-            ids.repeat(1, 2),
-            positions.repeat(1, 2),
-        )
-        logits, blind = self._forward(ids, self._mask, positions, self._cache, context).unbind(
-            dim=1
-        )
-        return guided(logits, blind, table.guidance[:, None])
+        # Each token is fed twice, the second time as its shadow, so the weights are read once.
+        context.shadow = table.shadow(kv_len, pages=pages)
+        ids, positions = ids.repeat(1, 2), positions.repeat(1, 2)
+        both = self._forward(ids, self._mask, positions, self._cache, context)
+        return guided(both[:, 0], both[:, 1], table.guidance[:, None])
 
-    def _copied(self, tensor: Tensor) -> Tensor:
-        return tensor if self._copies == 1 else tensor.repeat_interleave(self._copies, dim=0)
+    @staticmethod
+    def _prompt_context(
+        table: SpanTable, end: int, queries: int, guides: SpanTable | None = None
+    ) -> ForwardContext:
+        kv_len = table.slots.new_full((len(table.slots),), end)
+        metadata = table.metadata(kv_len, queries, decoding=False, in_prompt=True)
+        return ForwardContext(metadata, guidance=guides)
+
+    def _last_logits(
+        self, ids: Tensor, real: Tensor, cache: Cache, context: ForwardContext
+    ) -> Tensor:
+        """`ids` fill the last slots of `real`."""
+        positions = (real.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        last = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
+        logits = self._forward(ids, real, positions, cache, context, **last)[:, -1].float()
+        context.require_used(type(self._model).__name__)
+        return logits
 
     def _forward(
         self,

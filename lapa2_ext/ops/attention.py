@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from lapa2_ext.ops import backends, pytorch
+from lapa2_ext.ops import backends, lowering
 from lapa2_ext.ops.inputs import Inputs, check
 
 
@@ -31,6 +31,11 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
     sinks: Tensor | None = None,
     return_share: bool = False,
     backend: str = "auto",
+    kv_start: Tensor | None = None,
+    block_table: Tensor | None = None,
+    query_start: Tensor | None = None,
+    shared_prefix: int = 0,
+    shared_rows: int | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Causal attention in which spans of keys get a bias on their logits.
 
@@ -47,64 +52,98 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         softcap: turns a logit x into softcap * tanh(x / softcap), before the bias.
         sinks: [heads]. One more logit for each head, which takes attention and has no value.
         return_share: also return the attention on each span, float32 [rows, heads, queries, n].
-        backend: "cuda", "cpu" or "torch", which never fall back; or "auto", which warns if so.
+        backend: "cuda", "triton", "cpu" or "torch", which never fall back; or "auto", which warns
+            if it must use PyTorch.
+        kv_start: int32 [rows], on the device. Earlier keys are neither seen nor read.
+        block_table: int32 [rows, blocks], for a paged cache. Then k and v are
+            [pool, kv_heads, block_size, head_dim], and a block outside the pool holds no key.
+        query_start: int32 [rows + 1], for rows with different numbers of queries. Then q is
+            [1, heads, tokens, head_dim], and row r has the tokens from query_start[r] to the next.
+        shared_prefix: a promise that the rows have the same first keys, values and key_mask, which
+            the kernels then read once.
+        shared_rows: limits that promise to each group of so many consecutive rows.
 
     Returns:
         [rows, heads, queries, head_dim] in q's dtype, with zeros for a query that sees no key.
     """
-    out, share = _op(
-        q, k, v, spans, bias, key_mask, kv_len, scale, softcap, sinks, return_share, backend
+    x = Inputs(
+        *(q, k, v, spans, bias, key_mask, kv_len, scale, softcap, sinks, return_share, backend),
+        *(kv_start, block_table, query_start, shared_prefix, shared_rows),
     )
+    out, share = attend(x)
     return (out, share) if return_share else out
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[Inputs, str]:
-    """The checked inputs and the backend. The dispatcher leaves out trailing defaults."""
-    count = len(Inputs._fields)
-    x = Inputs(*arguments[:count])
+def attend(x: Inputs) -> tuple[Tensor, Tensor]:
+    """The output and the shares. Without `return_share`, the shares have no columns."""
+    result: tuple[Tensor, Tensor] = _op(*x) if _is_watched(x) else _run(*x)
+    return result
+
+
+def _is_watched(x: Inputs) -> bool:
+    """Whether anything in torch wants to see the call as one op. If not, the dispatcher's two trips
+    back into Python would take longer than attention over a small cache."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return True
+    if torch._C._autograd._profiler_enabled() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    records = torch.is_grad_enabled()
+    return x.q.is_meta or any(
+        type(part) is not Tensor or (records and part.requires_grad)
+        for part in (x.q, x.k, x.v, x.bias, x.sinks, x.floors, x.gate_weights)
+        if part is not None
+    )
+
+
+def _checked(arguments: tuple[Any, ...]) -> Inputs:
+    x = Inputs(*arguments)  # the dispatcher leaves out trailing defaults
     check(x)
-    return x, arguments[count] if len(arguments) > count else "auto"
+    return x
 
 
 def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x, backend = _split(arguments)
-    return backends.choose(backend, x)(x)
+    x = _checked(arguments)
+    return backends.choose(x)(x)
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x, _ = _split(arguments)
+    x = _checked(arguments)
     vectors = x.q.shape[:3]
     shares = x.spans.shape[1] if x.return_share else 0
     return x.q.new_empty(*vectors, x.v.shape[3]), x.q.new_empty(*vectors, shares, dtype=torch.float)
 
 
-_TENSORS = ("q", "k", "v", "spans", "bias", "key_mask", "kv_len", "sinks")
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "floors", "gate_weights")
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    fields = _split(inputs)[0]._asdict()
-    ctx.save_for_backward(*(fields.pop(name) for name in _TENSORS))
+    fields = Inputs(*inputs)._asdict()
+    ctx.tensors = [name for name, value in fields.items() if isinstance(value, Tensor)]
+    ctx.save_for_backward(*map(fields.pop, ctx.tensors))
     ctx.scalars = fields
 
 
 def _backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
     """Recomputes the PyTorch version, whichever backend ran forward."""
-    x = Inputs(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)), **ctx.scalars)
+    x = Inputs(**dict(zip(ctx.tensors, ctx.saved_tensors, strict=True)), **ctx.scalars)
     primals = {name: value for name in _DIFFERENTIABLE if (value := getattr(x, name)) is not None}
     with torch.enable_grad():
-        pull_back = torch.func.vjp(lambda new: pytorch.attend(x._replace(**new)), primals)[1]
+        pull_back = torch.func.vjp(lambda new: lowering.attend(x._replace(**new)), primals)[1]
     (gradients,) = pull_back(cotangents)
-    return tuple(gradients.get(name) for name in (*Inputs._fields, "backend"))[
-        : len(ctx.needs_input_grad)
-    ]
+    return tuple(map(gradients.get, Inputs._fields))[: len(ctx.needs_input_grad)]
 
 
 _library = torch.library.Library("lapa2_ext", "DEF")
 _library.define(
     "biased_attention(Tensor q, Tensor k, Tensor v, Tensor spans, Tensor bias, "
     "Tensor? key_mask=None, Tensor? kv_len=None, float? scale=None, float? softcap=None, "
-    'Tensor? sinks=None, bool return_share=False, str backend="auto") -> (Tensor, Tensor)',
+    'Tensor? sinks=None, bool return_share=False, str backend="auto", '
+    "Tensor? kv_start=None, Tensor? block_table=None, Tensor? query_start=None, "
+    "SymInt shared_prefix=0, SymInt? shared_rows=None, Tensor? floors=None, "
+    "Tensor? gate_weights=None, Tensor? gate_inputs=None, Tensor? gate_gains=None"
+    ") -> (Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _library.impl("biased_attention", _run, "CompositeExplicitAutograd")

@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
+from lapa2_ext.ops.inputs import Inputs, as_int32, dense_rows, scale_for
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -51,6 +51,8 @@ def shape_obstacle(x: Inputs) -> str | None:
     if isinstance(module, str):
         return module
     size = x.q.shape[3]
+    if x.query_start is not None:
+        return "the kernel needs the same number of queries in each row"
     if x.q.dtype not in DTYPES:
         return f"the kernel does not take {x.q.dtype}"
     if size > module.max_head_size:
@@ -68,26 +70,15 @@ def attend(
     x: Inputs, op: Callable[..., tuple[Tensor, Tensor]] | None = None
 ) -> tuple[Tensor, Tensor]:
     """Run the kernel, or an `op` with its schema. Only the small arguments are ever converted."""
-    return (op or torch.ops.lapa2_kernels.attend.default)(
-        _dense_rows(x.q),
-        x.k,
-        x.v,
-        _int32(x.spans),
-        full_bias(_dense_rows(x.bias)).expand(*x.q.shape[:3], -1),
-        None if x.key_mask is None else _dense_rows(x.key_mask),
-        None if x.kv_len is None else _int32(x.kv_len),
+    arguments = [
+        *(dense_rows(x.q), x.k, x.v, as_int32(x.spans), dense_rows(x.bias)),
+        None if x.key_mask is None else dense_rows(x.key_mask),
+        as_int32(x.kv_len),
         None if x.sinks is None else x.sinks.float().contiguous(),
-        scale_for(x.q, x.scale),
-        x.softcap or 0.0,
-        x.return_share,
-    )
-
-
-def _dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def _int32(positions: Tensor) -> Tensor:
-    if positions.dtype != torch.int32:
-        positions = positions.clamp(0, 2**31 - 1).int()
-    return positions.contiguous()
+        *(scale_for(x.q, x.scale), x.softcap or 0.0, x.return_share),
+        *(as_int32(x.kv_start), as_int32(x.block_table)),
+        *(x.shared_prefix, x.shared_rows or x.q.shape[0]),
+    ]
+    for part in (x.floors, x.gate_weights, x.gate_inputs, x.gate_gains):
+        arguments.append(None if part is None else part.contiguous())
+    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments)

@@ -14,7 +14,7 @@ from lapa2_ext.ops import kernels
 def thin_products(rows: int, like: Tensor) -> contextlib.AbstractContextManager[Any]:
     """For a pass of this many rows, with weights `like` these. It acts on this thread alone."""
     module = kernels.extension()
-    if isinstance(module, str) or module.cpu != "AVX2" or rows > module.max_linear_rows:
+    if isinstance(module, str) or module.cpu == "portable" or rows > module.max_linear_rows:
         return contextlib.nullcontext()
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not _is_plain(like):
         return contextlib.nullcontext()
@@ -47,10 +47,12 @@ class _ThinProducts(TorchFunctionMode):
             _is_plain(bias) and bias.shape == weight.shape[:1] and bias.is_contiguous()
         ):
             return False
+        if x.dtype != weight.dtype or (bias is not None and bias.dtype != weight.dtype):
+            return False
         return weight.numel() > 0 and 0 < x.numel() <= self._max_rows * weight.shape[1]
 
 
 def _is_plain(x: Tensor) -> bool:
     """A subclass may be a quantised or sharded weight, with products of its own."""
     is_dense = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return is_dense and x.is_cpu and x.dtype == torch.float32
+    return is_dense and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)

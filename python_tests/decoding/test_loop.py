@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from support.models import FAMILIES, Recorder, number_tokenizer, oracle_logits, tiny
+from support.models import FAMILIES, WINDOW, Recorder, number_tokenizer, oracle_logits, tiny
 from transformers import CompileConfig
 
 from lapa2_ext import generate
-from lapa2_ext.attention import attend
 from lapa2_ext.decoding.replay import HostSyncs
 from lapa2_ext.hf.runner import ModelRunner
+from lapa2_ext.ops import attention
 
 TOKENIZER = number_tokenizer()
 PREFIX, PROMPTS = "5 6 7", ["20", "30 32 33 34 35"]
@@ -33,13 +33,9 @@ def assert_matches_oracle(model, layers=None, **options):
 
 @pytest.fixture
 def op_calls(monkeypatch):
-    """The keys and the keywords of each call of the op."""
-    calls, op = [], attend.biased_attention
-    monkeypatch.setattr(
-        attend,
-        "biased_attention",
-        lambda q, k, v, **options: (calls.append((k, options)), op(q, k, v, **options))[1],
-    )
+    """The inputs of each call of the op."""
+    calls, op = [], attention.attend
+    monkeypatch.setattr(attention, "attend", lambda x: (calls.append(x), op(x))[1])
     return calls
 
 
@@ -47,7 +43,7 @@ def op_calls(monkeypatch):
 def test_logits_match_the_oracle(family, op_calls):
     assert_matches_oracle(tiny(family))
     assert len(op_calls) == 2 * 15
-    assert len({keys.data_ptr() for keys, _ in op_calls}) == 2  # one for each layer: never copied
+    assert len({x.k.data_ptr() for x in op_calls}) == 2  # one for each layer: never copied
 
 
 def test_a_choice_of_layers():
@@ -69,9 +65,14 @@ def test_a_finished_row_reads_no_key(op_calls):
     stopped, other = run(model, eos_token_id=end)
     count = len(stopped.token_ids)
     assert (stopped.token_ids, other) == (first.token_ids[:count], second)
-    lengths = torch.stack([options["kv_len"] for _, options in op_calls[::2]])
+    lengths = torch.stack([x.kv_len for x in op_calls[::2]])
     assert lengths[:, 0].tolist() == [*range(10, 10 + count)] + [0] * (15 - count)
     assert lengths[:, 1].tolist() == [*range(10, 25)]
+
+
+def test_a_sliding_window_starts_late(op_calls):
+    run(tiny("mistral"))
+    assert op_calls[-1].kv_start.tolist() == [24 - WINDOW] * 2
 
 
 def test_samples_do_not_depend_on_the_batch_size():
@@ -156,11 +157,3 @@ def test_a_streamer_gets_the_prompt_each_token_and_one_end(options):
         **options,
     )
     assert streamer == [[[1, 5, 6, 7, 20]], *([token] for token in result.token_ids), "end"]
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("error:the model's step runs without")
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
-def test_the_step_replays_as_a_cuda_graph(family, op_calls):
-    assert_matches_oracle(tiny(family).cuda())
-    assert len(op_calls) == 2 * 3  # after the capture, Python is not called again

@@ -4,9 +4,8 @@ import math
 
 import pytest
 import torch
-from support.attention import TOLERANCES, assert_matches_oracle, make_inputs, moved
+from support.attention import TOLERANCES, assert_matches_oracle, attend, make_inputs, moved
 
-from lapa2_ext import biased_attention
 from lapa2_ext.ops import kernels
 from lapa2_ext.ops.inputs import Inputs
 
@@ -32,6 +31,27 @@ CASES = {
         "spans": ((0, 3), (2, 40), (15, 17), (16, 32), (31, 33), (50, 66), (60, 61), (1, 69)),
         "per_head": True,
     },
+    "a start": {"rows": 4, "queries": 2, "kv_start": [-3, 17, 69, 500]},
+    "a window of a long row": {"keys": 1100, "kv_start": [777, 5], "kv_len": [1000, 700]},
+    "paged": {"keys": 96, "block_size": 16, "kv_len": [96, 41]},
+    "paged and long": {"keys": 1056, "block_size": 48, "kv_len": [1, 1000], "kv_start": [0, 60]},
+    "paged and masked": {"keys": 64, "block_size": 32, "mask": lambda row, key: key % 5 != row},
+    "a paged prefill": {"keys": 96, "block_size": 16, "queries": 40, "kv_len": [90, 40]},
+    "a shared prefix": {"rows": 5, "keys": 300, "shared_prefix": 270, "heads": 8},
+    "nothing but a shared prefix": {"keys": 64, "shared_prefix": 64},
+    "a prefix for each three rows": {
+        **{"rows": 6, "queries": 2, "keys": 128, "shared_prefix": 90, "shared_rows": 3},
+        **{"kv_len": [0, 128, 91, 50, 100, 128], "kv_start": [0, 0, 20, 3, 95, 0]},
+        "mask": lambda row, key: (key != 5 + row // 3) & (key != 100 + row),
+    },
+    "floors": {"floors": 2, "spans": ((1, 4), (30, 50), (2, 40)), "queries": 2, "sinks": True},
+    "a floor out of sight": {"floors": 1, "kv_start": [9, 0], "kv_len": [70, 0]},
+    "gates": {"gates": 3, "queries": 3, "kv_len": [2, 60], "mask": lambda row, key: key != 58},
+    "everything": {
+        **{"rows": 3, "keys": 640, "block_size": 16, "shared_prefix": 400, "softcap": 9.0},
+        **{"spans": ((1, 200), (390, 450), (100, 600)), "floors": 2, "gates": 2},
+        **{"kv_len": [640, 401, 555], "kv_start": [0, 3, 0]},
+    },
     **{f"size {size}": {"size": size} for size in (1, 7, 40, 72, 80, 96, 112, 128, 256)},
     **{f"group {n}": {"heads": n, "kv_heads": 1} for n in (1, 3, 4, 5, 6, 7, 8, 16, 17, 71)},
 }
@@ -39,18 +59,23 @@ CASES = {
 
 class Backend:
     def __init__(self, request):
-        self.name = request.param
-        self.device = "cuda" if self.name == "cuda" else "cpu"
+        self.name = request.param.replace("interpreted", "triton")
+        self.device = "cuda" if request.param in ("cuda", "triton") else "cpu"
+        if request.param == "interpreted" and torch.cuda.is_available():
+            pytest.skip("Triton runs on the GPU")
         self.op = request.getfixturevalue("emulated_op") if self.name == "emulated" else None
 
     def __call__(self, x):
         x = moved(x, self.device)
         if self.op:
             return kernels.attend(Inputs(**x, return_share=True), self.op)
-        return biased_attention(**x, return_share=True, backend=self.name)
+        return attend(x, self.name)
 
 
-@pytest.fixture(params=["torch", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "triton")]
+
+
+@pytest.fixture(params=["torch", "cpu", "emulated", "interpreted", *ON_GPU])
 def backend(request):
     return Backend(request)
 
@@ -59,6 +84,34 @@ def backend(request):
 @pytest.mark.parametrize("case", CASES)
 def test_matches_the_oracle(backend, case, dtype):
     x = make_inputs(dtype=dtype, **CASES[case])
+    assert_matches_oracle(backend(x), x)
+
+
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_a_block_outside_the_pool_holds_no_key(backend, index):
+    x = make_inputs(keys=96, block_size=16, gates=1)
+    x["block_table"] = table = x["block_table"].to(index)
+    limits = torch.iinfo(index)
+    table[0, :4] = torch.tensor([-1, len(x["k"]), limits.max, limits.min])
+    table[1, -1] = -1
+    assert_matches_oracle(backend(x), x)
+
+
+PACKED = {
+    "a bias for each row": {},
+    "a bias for each head": {"per_head": True, "heads": 6, "sinks": True},
+    "paged": {"block_size": 16, "per_query": True, "kv_start": [0, 0, 0, 30, 0]},
+    "the defaults": {"block_size": 16, "floors": 1, "gates": 2, "dtype": torch.bfloat16},
+}
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto", "interpreted", ON_GPU[1]], indirect=True)
+@pytest.mark.parametrize("case", PACKED)
+def test_rows_with_different_numbers_of_queries(backend, case):
+    x = make_inputs(rows=5, queries=90, keys=592, kv_len=[70, 592, 9, 50, 3], **PACKED[case])
+    by_token = {"q", "floors", "gate_inputs", "gate_gains", "bias" if x["bias"].dim() > 2 else "q"}
+    x |= {name: x[name][:1] for name in by_token & x.keys()}
+    x["query_start"] = torch.tensor([0, 70, 71, 71, 84, 87], dtype=torch.int32)  # 3 tokens are left
     assert_matches_oracle(backend(x), x)
 
 

@@ -8,6 +8,8 @@ from lapa2_ext import biased_attention
 from lapa2_ext.ops.inputs import Inputs
 
 EVERYTHING = {"queries": 3, "per_query": True, "sinks": True, "softcap": 4.0, "keys": 9, "size": 8}
+TABLE = torch.zeros(2, 2, dtype=torch.int32)
+PAGED = {"keys": 32, "block_size": 16, "kv_start": [0, 3], "shared_prefix": 16, "size": 8}
 
 
 def finite(x):
@@ -25,7 +27,7 @@ def test_equals_sdpa_under_the_same_additive_mask():
 
 
 @pytest.mark.parametrize("return_share", [False, True])
-@pytest.mark.parametrize("options", [{}, {**EVERYTHING, "kv_len": [9, 5]}])
+@pytest.mark.parametrize("options", [{}, {**EVERYTHING, "kv_len": [9, 5]}, PAGED])
 def test_opcheck(options, return_share):
     x = finite(make_inputs(**options))
     for name in x.keys() & {"q", "k", "v", "bias", "sinks"}:
@@ -102,12 +104,28 @@ def test_pytorch_takes_shapes_that_no_kernel_does():
         ({"sinks": torch.ones(2)}, "sinks must have shape"),
         ({"softcap": 0.0}, "softcap must be positive"),
         ({"scale": float("nan")}, "scale must be finite"),
-        ({"backend": "triton"}, "backend must be one of"),
+        ({"backend": "flash"}, "backend must be one of"),
+        ({"kv_start": torch.ones(2)}, "kv_start must be torch.int32"),
+        ({"block_table": TABLE}, "a block_table needs kv_len"),
+        ({"block_table": TABLE[0]}, r"block_table must have shape \[2, any\]"),
+        ({"block_table": TABLE, "kv_len": TABLE[0]}, "a multiple of 16, not 70"),
+        ({"query_start": torch.arange(3)}, r"q must be \[1, heads, tokens, size\]"),
+        ({"shared_prefix": 71}, "shared_prefix must lie between 0 and 70"),
+        ({"shared_rows": 3}, "shared_rows must divide the 2 rows"),
     ],
 )
 def test_bad_input_names_its_cause(change, message):
     with pytest.raises(ValueError, match=message):
         biased_attention(**make_inputs() | change)
+
+
+def test_the_gradient_of_a_paged_cache_lands_in_its_blocks():
+    plain, paged = (make_inputs(**PAGED | {"block_size": size}) for size in (None, 16))
+    for x in (plain, paged):
+        x["v"] = x["v"].clone().requires_grad_()
+        biased_attention(**x).square().sum().backward()
+    gathered = paged["v"].grad[paged["block_table"]].transpose(1, 2).flatten(2, 3)
+    torch.testing.assert_close(gathered, plain["v"].grad)
 
 
 def test_a_forced_backend_never_falls_back():

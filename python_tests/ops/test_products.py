@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lapa2_ext.ops import kernels
 from lapa2_ext.ops.products import thin_products
 
-pytestmark = pytest.mark.skipif(kernels.extension().cpu != "AVX2", reason="needs AVX2")
+pytestmark = pytest.mark.skipif(kernels.extension().cpu == "portable", reason="needs SIMD")
 
 
 class Calls(TorchDispatchMode):
@@ -41,6 +41,18 @@ def test_products_equal_float64(case):
     assert calls.ours == taken
     expected = product(*(operand.double() for operand in operands))
     torch.testing.assert_close(out.double(), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_bfloat16_is_summed_in_float32():
+    x, weight, bias = (torch.randn(*shape).bfloat16() for shape in ([3, 700], [33, 700], [33]))
+    with thin_products(3, like=weight), Calls() as calls:
+        out = linear(x, weight, bias)
+        with pytest.raises(RuntimeError, match="dtype"):  # torch's own message
+            linear(x.float(), weight, bias)
+    assert (calls.ours, out.dtype) == (1, torch.bfloat16)
+    expected = linear(x.double(), weight.double(), bias.double())
+    torch.testing.assert_close(out.double(), expected, atol=1e-4, rtol=2**-8)
 
 
 def test_gradients_stay_with_torch():

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
-#include "cpu/task.h"
 #include "host_floats.h"
+#include "records.h"
 
 namespace lapa2::cpu {
 namespace {
@@ -14,98 +14,93 @@ constexpr int kTasksPerThread = 4;
 // Below this many multiply-adds, waking a thread takes longer than the work.
 constexpr int64_t kMinParallelWork = 1 << 15;
 
-// Merges one vector's consecutive records into the first, and writes its output and shares.
-void finish(const Params& p, int64_t vector, float* records, int count) {
-  const int fields = kRecordOut + p.size;
-  float max = -INFINITY;
-  for (int i = 0; i < count; ++i) max = std::max(max, records[i * fields + kRecordMax]);
-  if (max == -INFINITY) max = 0;
-  for (int i = 0; count > 1 && i < count; ++i) {
-    const float* record = records + i * fields;
-    const float weight = std::exp(record[kRecordMax] - max);
-    for (int f = kRecordSum; f < fields; ++f) {
-      records[f] = (i ? records[f] : 0) + record[f] * weight;
-    }
-  }
-
-  const float sum = records[kRecordSum];
-  const float sink = p.sinks ? std::exp(p.sinks[vector / p.queries % p.heads] - max) : 0;
-  const float norm = sum == 0 ? 0 : 1 / (sum + sink);
-  visit_dtype(p.dtype, [&]<class T>(T) {
-    T* out = static_cast<T*>(p.out) + vector * p.size;
-    for (int i = 0; i < p.size; ++i) out[i] = narrow<T>(records[kRecordOut + i] * norm);
-  });
-  for (int s = 0; p.share && s < p.span_count; ++s) {
-    p.share[vector * p.span_count + s] = records[kRecordSpans + s] * norm;
-  }
+// Calls task(i) for each i below `count`. A thread takes the next one when it is free.
+template <class Task>
+void for_each_task(const Threads& threads, int64_t count, double work, Task task) {
+  std::atomic<int64_t> next = 0;
+  const auto take_tasks = [&] {
+    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+  };
+  count > 1 && work >= kMinParallelWork ? threads.run(threads.count, take_tasks) : take_tasks();
 }
 
-struct Tasks {
-  decltype(&portable::run_task) attention;
-  decltype(&portable::run_linear_task) linear;
-};
+float weight(float logit, float max) { return std::exp(logit - (max == -INFINITY ? 0 : max)); }
 
-Tasks tasks_for([[maybe_unused]] Isa isa) {
-#ifdef LAPA2_AVX2
-  if (isa == Isa::kAvx2) return {avx2::run_task, avx2::run_linear_task};
-#endif
-  return {portable::run_task, portable::run_linear_task};
+void add_record(const Params& p, float* target, const float* record, float factor) {
+  for (int f = kRecordSum; f < record_floats(p); ++f) target[f] += record[f] * factor;
+}
+
+// Merges the records of one pass into the first.
+float* merged(const Params& p, int vector, int pass) {
+  float* first = record_at(p, vector, pass, 0);
+  for (int i = 1; i < p.plan.records; ++i) {
+    float* other = record_at(p, vector, pass, i);
+    if (other[kRecordMax] > first[kRecordMax]) std::swap(first, other);
+    add_record(p, first, other, weight(other[kRecordMax], first[kRecordMax]));
+  }
+  return first;
+}
+
+// From a vector's record over all its keys, applies its floors and writes its output and shares.
+void finish(const Params& p, int64_t vector, float* all) {
+  const Vector x = p.vector(vector);
+  const float sink = p.sinks ? weight(p.sinks[x.head], all[kRecordMax]) : 0;
+  const float before_floors = all[kRecordSum] + sink;
+  for (int s = 0; s < p.floor_count; ++s) {
+    const float* span = merged(p, vector, 1 + s);
+    if (span[kRecordSum] == 0) continue;
+    const float factor = weight(span[kRecordMax], all[kRecordMax]);
+    const float gain = floor_gain(p, x, s, span[kRecordSum] * factor / before_floors);
+    add_record(p, all, span, gain * factor);
+  }
+
+  const float norm = all[kRecordSum] == 0 ? 0 : 1 / (all[kRecordSum] + sink);
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    T* out = static_cast<T*>(p.out) + vector * p.size;
+    for (int i = 0; i < p.size; ++i) out[i] = narrow<T>(all[kRecordOut + i] * norm);
+  });
+  for (int s = 0; p.share && s < p.span_count; ++s) {
+    p.share[vector * p.span_count + s] = all[kRecordSpans + s] * norm;
+  }
 }
 
 }  // namespace
 
-Isa best_isa() {
-#ifdef LAPA2_AVX2
-  // Every processor with these two also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Isa::kAvx2;
-#endif
-  return Isa::kPortable;
+Plan choose_plan(const Params& p, int threads) {
+  return plan_for(p, threads == 1 ? 1 : threads * kTasksPerThread);
 }
 
-int choose_splits(const Params& p, int threads) {
-  return threads == 1 ? 1 : plan_splits(p, threads * kTasksPerThread);
-}
-
-void run_attention(const Params& p, const Threads& threads, Isa isa) {
-  const auto run_task = tasks_for(isa).attention;
-  const int64_t tasks = blocks_per_split(p) * p.splits, fields = kRecordOut + p.size;
-  std::atomic<int64_t> next = 0;
-
-  const auto take_tasks = [&] {
-    float records[kTileVectors * (kRecordOut + kMaxHeadSize)];
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      const Work work(p, static_cast<int>(task / p.splits), static_cast<int>(task % p.splits));
-      const int64_t first = p.first_vector(work.row, work.kv_head) + work.first_vector;
-      if (p.splits > 1) {
-        run_task(p, work, p.workspace + (first * p.splits + work.split) * fields,
-                 p.splits * fields);
-        continue;
-      }
-      run_task(p, work, records, fields);
-      for (int i = 0; i < work.vectors; ++i) finish(p, first + i, records + i * fields, 1);
+void run_attention(const Params& p, const Threads& threads, const Isa& isa) {
+  const int blocks = blocks_per_pass(p);
+  const double columns = static_cast<double>(p.vectors()) * p.size;
+  for_each_task(threads, int64_t{blocks} * passes(p), columns * p.keys, [&](int64_t task) {
+    const Work work(p, static_cast<int>(task % blocks), static_cast<int>(task / blocks));
+    float own[kTileVectors][kRecordOut + kMaxHeadSize], *records[kTileVectors];
+    const auto number = [&](int i) { return p.number(work.vector(p, i)); };
+    for (int i = 0; i < work.vectors; ++i) {
+      records[i] = needs_merge(p) ? record_at(p, number(i), work.pass, work.record) : own[i];
     }
-  };
-  const bool parallel = tasks > 1 && p.vectors() * p.keys >= kMinParallelWork / p.size;
-  parallel ? threads.run(threads.count, take_tasks) : take_tasks();
+    isa.attend(p, work, records);
+    for (int i = 0; !needs_merge(p) && i < work.vectors; ++i) finish(p, number(i), own[i]);
+  });
+  if (!needs_merge(p)) return;
 
-  for (int64_t vector = 0; p.splits > 1 && vector < p.vectors(); ++vector) {
-    finish(p, vector, p.workspace + vector * p.splits * fields, p.splits);
-  }
+  const int each = p.heads * p.queries;
+  for_each_task(threads, p.rows, columns * p.plan.records, [&](int row) {
+    for (int vector = row * each; vector < (row + 1) * each; ++vector) {
+      finish(p, vector, merged(p, vector, 0));
+    }
+  });
 }
 
-void run_linear(const Linear& p, const Threads& threads, Isa isa) {
-  // Equal ranges of whole cache lines, narrow enough for their part of `out` to stay in the cache.
-  constexpr int kWidest = 512, kLine = 16;
-  const int ranges = threads.count * ceil_div(p.outputs, threads.count * kWidest);
-  const int width = ceil_div(ceil_div(p.outputs, ranges), kLine) * kLine;
-  std::atomic<int> next = 0;
-  const auto take_tasks = [&] {
-    for (int begin; (begin = next.fetch_add(width, std::memory_order_relaxed)) < p.outputs;) {
-      tasks_for(isa).linear(p, begin, std::min(begin + width, p.outputs));
-    }
-  };
-  const bool parallel = int64_t{p.inputs} * p.outputs >= kMinParallelWork;
-  parallel ? threads.run(threads.count, take_tasks) : take_tasks();
+void run_linear(const Linear& p, const Threads& threads, const Isa& isa) {
+  constexpr int kWhole = 64;  // outputs: whole cache lines, and whole panels of every width
+  const int ranges = threads.count * ceil_div(p.outputs, threads.count * kMaxLinearRange);
+  const int width = ceil_div(ceil_div(p.outputs, ranges), kWhole) * kWhole;
+  const double work = static_cast<double>(p.inputs) * p.outputs;
+  for_each_task(threads, ceil_div(p.outputs, width), work, [&](int range) {
+    isa.multiply(p, range * width, std::min((range + 1) * width, p.outputs));
+  });
 }
 
 }  // namespace lapa2::cpu

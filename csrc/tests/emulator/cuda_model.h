@@ -1,6 +1,7 @@
 // Host stand-ins for CUDA's keywords and built-ins, and for kernels/runtime.cuh.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "host_floats.h"
@@ -9,7 +10,7 @@
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
-#define __expf std::exp
+#define __grid_constant__
 #define threadIdx (emulator::current().thread)
 #define blockIdx (emulator::current().block)
 
@@ -48,17 +49,31 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return bits;
 }
 
+inline int __reduce_min_sync(unsigned mask, int x) {
+  for (const auto& other : whole_warp(mask, "redux.sync", x)) x = std::min<int>(x, other[0]);
+  return x;
+}
+
+inline int __reduce_max_sync(unsigned mask, int x) { return ~__reduce_min_sync(mask, ~x); }
+
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+
 inline unsigned char* shared_memory() { return emulator::shared_bytes(); }
+
+struct Prepared {
+  int resident_blocks;
+  bool can_wait;
+};
 
 // A small chip, so that modest shapes are planned both with and without splits.
 template <auto kKernel>
-int prepare_kernel(int, int) {
-  return 32;
+Prepared prepare_kernel(int, int) {
+  return {32, false};
 }
 
 template <class Argument>
 void launch_kernel(void (*kernel)(Argument), dim3 grid, int threads, int shared_bytes, void*,
-                   const Argument& argument) {
+                   const Argument& argument, bool = false) {
   emulator::run_grid(grid, threads, shared_bytes, [&] { kernel(argument); });
 }
 

@@ -37,7 +37,7 @@ inline void load_matrices(uint32_t (&m)[4], const void* row, bool transposed) {
 
 // The target turns to NaN at once and the data lands only at the wait, so a wrong wait count, or a
 // stage that is refilled too early, shows in the result.
-inline void copy_async(void* target, const void* source, bool live) {
+inline void copy_async(void* target, const void* source, unsigned live) {
   model::require_chunk(target, true);
   model::require_chunk(source, false);
   std::memset(target, 0xff, 16);
@@ -88,5 +88,16 @@ template <class T>
 uint32_t pack(T, float low, float high) {
   return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
 }
+
+inline float fast_exp(float x) { return x < -87.33f ? 0 : std::exp(x); }
+
+template <class T>
+float unpack(T x) {
+  return widen(x);
+}
+
+// Here a kernel ends before the next one starts.
+inline void start_next_kernel() {}
+inline void wait_for_previous_kernel() {}
 
 }  // namespace lapa2

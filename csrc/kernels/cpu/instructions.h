@@ -1,0 +1,104 @@
+// All that differs between instruction sets: the registers, and the operations that the vector
+// extension of GCC and Clang cannot express. The compiler's flags choose among them, so everything
+// here has internal linkage: two builds of it must never be merged.
+#pragma once
+
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "host_floats.h"
+
+namespace lapa2::cpu {
+namespace {
+
+#if defined(__AVX512BF16__)
+constexpr char kIsaName[] = "AVX-512 with bf16";
+#elif defined(__AVX512F__)
+constexpr char kIsaName[] = "AVX-512";
+#elif defined(__AVX2__)
+constexpr char kIsaName[] = "AVX2";
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+constexpr char kIsaName[] = "NEON with bf16";
+#elif defined(__aarch64__)
+constexpr char kIsaName[] = "NEON";
+#else
+constexpr char kIsaName[] = "portable";
+#endif
+
+#if defined(__AVX512F__)
+constexpr int kWidth = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kWidth = 4, kRegisters = 32;
+#else
+constexpr int kWidth = 4, kRegisters = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
+using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));  // kWidth 16-bit numbers
+using Pairs = uint32_t __attribute__((vector_size(4 * kWidth)));   // twice as many
+
+// A register's first `bytes` from memory, and zeros after them.
+template <class Register>
+inline Register read_partly(const void* source, int bytes) {
+  Register x{};
+#if defined(__AVX512F__)
+  const __m512i all = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, source);
+  std::memcpy(&x, &all, sizeof x);
+#else
+  std::memcpy(&x, source, bytes);
+#endif
+  return x;
+}
+
+// The masked forms spare GCC 12 a false warning about its own header.
+inline Floats to_floats(Float16, Halves x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, reinterpret_cast<__m256i>(x));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(reinterpret_cast<__m128i>(x));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(vreinterpret_f16_u16(x));
+#else
+  const auto lane = [&](int i) { return widen(Float16{x[i]}); };
+  return Floats{lane(0), lane(1), lane(2), lane(3)};
+#endif
+}
+
+inline Floats to_floats(BFloat16, Halves x) {
+#if defined(__AVX512F__)
+  const auto wide = _mm512_maskz_cvtepu16_epi32(0xffff, reinterpret_cast<__m256i>(x));
+#elif defined(__AVX2__)
+  const auto wide = _mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(x));
+#elif defined(__aarch64__)
+  const auto wide = vmovl_u16(x);
+#else
+  const auto wide = __builtin_convertvector(x, Pairs);
+#endif
+  return reinterpret_cast<Floats>(reinterpret_cast<Pairs>(wide) << 16);
+}
+
+// To each lane of `sums`, this adds the two products of its pairs of bfloat16.
+#if defined(__AVX512BF16__)
+constexpr bool kMultipliesPairs = true;
+inline Floats multiply_add(Floats sums, Pairs a, Pairs b) {
+  return _mm512_dpbf16_ps(sums, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
+}
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+constexpr bool kMultipliesPairs = true;
+inline Floats multiply_add(Floats sums, Pairs a, Pairs b) {
+  return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+}
+#else
+constexpr bool kMultipliesPairs = false;
+#endif
+
+}  // namespace
+}  // namespace lapa2::cpu
