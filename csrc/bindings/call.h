@@ -40,6 +40,11 @@ class Call {
     return static_cast<int>(tensor.size(dim));
   }
 
+  static uint32_t row_stride(const Tensor& table) {
+    STD_TORCH_CHECK(table.stride(0) <= UINT32_MAX, "the rows of a table lie too far apart");
+    return static_cast<uint32_t>(table.stride(0));
+  }
+
   template <class T>
   const T* checked(const char* name, const Tensor& tensor, ScalarType type,
                    std::initializer_list<int64_t> shape) const {
@@ -78,7 +83,7 @@ class Call {
     p.keys = static_cast<int>(blocks * p.block_size);
     p.block_table =
         checked<int32_t>("block_table", *block_table, ScalarType::Int, {p.rows, blocks});
-    p.block_table_row_stride = block_table->stride(0);
+    p.block_table_row_stride = row_stride(*block_table);
   }
 
   void take_bias(const Tensor& bias) {
@@ -179,7 +184,7 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
   call.take_bias(bias);
   if (key_mask) {
     p.key_mask = call.checked<uint8_t>("key_mask", *key_mask, ScalarType::Bool, {p.rows, p.keys});
-    p.key_mask_row_stride = key_mask->stride(0);
+    p.key_mask_row_stride = call.row_stride(*key_mask);
   }
   p.kv_start = call.contiguous<int32_t>("kv_start", kv_start, ScalarType::Int, {p.rows});
   p.kv_len = call.contiguous<int32_t>("kv_len", kv_len, ScalarType::Int, {p.rows});

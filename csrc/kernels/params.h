@@ -115,12 +115,12 @@ struct Params {
   const float* bias;     // [rows, heads, queries, span_count]; a stride of 0 broadcasts
   int64_t bias_row_stride, bias_head_stride, bias_query_stride;
   const uint8_t* key_mask;  // [rows, keys], or null
-  int64_t key_mask_row_stride;
+  uint32_t key_mask_row_stride;
   const int32_t *kv_start, *kv_len;  // [rows], or null
   const float* sinks;                // [heads], or null
 
   const int32_t* block_table;  // [rows, keys / block_size], or null
-  int64_t block_table_row_stride;
+  uint32_t block_table_row_stride;
   int block_size, pool;  // a multiple of 16; the blocks of k and v
 
   // Each `shared_rows` consecutive rows agree in their first `shared_keys` keys, a multiple of 16.
@@ -169,16 +169,20 @@ struct Params {
     const int length = kv_len ? clamp_to_keys(kv_len[x.row]) : keys;
     return {kv_start ? clamp_to_keys(kv_start[x.row]) : 0, length - queries + x.query + 1};
   }
+  // One instruction on a GPU, since no operand has a sign to extend.
+  LAPA2_HOST_DEVICE static uint64_t entry(uint32_t row, uint32_t stride, uint32_t column) {
+    return uint64_t{row} * stride + column;
+  }
   LAPA2_HOST_DEVICE Slot slot(int row, int key) const {
     if (!block_table) return {row, key};
-    return {block_table[row * block_table_row_stride + key / plan.block_size],
+    return {block_table[entry(row, block_table_row_stride, key / plan.block_size)],
             key % plan.block_size};
   }
   LAPA2_HOST_DEVICE bool exists(Slot slot) const {
     return !block_table || static_cast<unsigned>(slot.block) < static_cast<unsigned>(pool);
   }
   LAPA2_HOST_DEVICE uint8_t unmasked(int row, int key) const {
-    return key_mask ? key_mask[row * key_mask_row_stride + key] : 1;
+    return key_mask ? key_mask[entry(row, key_mask_row_stride, key)] : 1;
   }
 
   LAPA2_HOST_DEVICE float span_bias(Vector x, int s) const {

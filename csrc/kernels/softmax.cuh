@@ -33,7 +33,7 @@ struct Stretch {
       x = x * scale + offset[e / 4];
       highest = fmaxf(highest, x);
     }
-    if (__ballot_sync(kAllLanes, highest > kMaxSlack)) return false;
+    if (__any_sync(kAllLanes, highest > kMaxSlack)) return false;
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       float& x = score(tile, e / 4, e % 4);

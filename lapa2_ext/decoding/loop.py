@@ -16,8 +16,8 @@ from lapa2_ext.hf import kv_cache, models, patches
 from lapa2_ext.hf.generation_config import ResolvedConfig
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.runner import ModelRunner
+from lapa2_ext.hf.thin_products import thin_products
 from lapa2_ext.hf.windows import Fading, layer_windows
-from lapa2_ext.ops.products import thin_products
 
 _STEPS_BETWEEN_WAITS = 8  # how far the host runs ahead of an accelerator
 
@@ -49,6 +49,8 @@ def decode(
     with patches.our_attention(model), contextlib.ExitStack() as stack:
         runner, logits = _prefilled(model, batch, samples, config.new_tokens)
         stack.enter_context(patches.tuned_for_decoding(model))
+        if ids.is_cpu:
+            stack.enter_context(thin_products(model))
         step = _fastest_step(model, runner, options)
         for count in range(1, config.new_tokens + 1):
             so_far = ids[:, : width + count - 1]
@@ -104,18 +106,13 @@ def _fastest_step(
     model: Model, runner: ModelRunner, options: dict[str, Any]
 ) -> Callable[[], Tensor]:
     device, weights = runner.tokens.device, list(model.parameters())
-
-    def eager() -> Tensor:
-        with thin_products(len(runner.tokens), like=weights[0]):
-            return runner.step()
-
     if models.generation_setting(model, options, "disable_compile"):
-        return eager
-    step: Callable[[], Tensor] = eager
+        return runner.step
+    step: Callable[[], Tensor] = runner.step
     if (compiling := options.get("compile_config")) is not None:
         # Not its `mode`, whose default would capture graphs of its own.
         chosen = {name: getattr(compiling, name) for name in ("fullgraph", "dynamic", "backend")}
         step = torch.compile(runner.step, options=compiling.options, **chosen)
     if device.type == "cuda" and all(weight.device == device for weight in weights):
-        return Replayed(step, eager, device)
+        return Replayed(step, runner.step, device)
     return step

@@ -71,7 +71,22 @@ class Attention {
     for (now_->fill(p_, work_, range_); now_->count; std::swap(now_, next_)) {
       next_->fill(p_, work_, range_);
       for_each_band<kBand>(work_.vectors, [&]<int kVectors>(int first, Size<kVectors>) {
-        attend<kVectors>(states_ + first);
+        const KeyRange ahead = to_prefetch(first, kVectors);
+        for (int i = 0; i < now_->count; i += kBlock) {
+          ahead.holds(i) ? multiply_keys<kVectors, true>(states_ + first, i)
+                         : multiply_keys<kVectors, false>(states_ + first, i);
+        }
+      });
+      for (int i = 0; i < work_.vectors; ++i) weigh(states_[i]);
+      for_each_band<kBand>(work_.vectors, [&]<int kVectors>(int first, Size<kVectors>) {
+        const KeyRange ahead = to_prefetch(first, kVectors);
+        int column = 0;
+        for (; column + kBlock * kWidth <= size_; column += kBlock * kWidth) {
+          add_values<kVectors, kBlock>(states_ + first, column, Whole{}, ahead);
+        }
+        for_columns(column, size_, [&](int at, auto count) {
+          add_values<kVectors, 1>(states_ + first, at, count, ahead);
+        });
       });
     }
   }
@@ -126,31 +141,31 @@ class Attention {
     }
   }
 
-  template <int kVectors>
-  void attend(State* band) {
-    for (int first = 0; first < now_->count; first += kBlock) multiply_keys<kVectors>(band, first);
-    for (int g = 0; g < kVectors; ++g) weigh(band[g]);
-    int column = 0;
-    for (; column + kBlock * kWidth <= size_; column += kBlock * kWidth) {
-      add_values<kVectors, kBlock>(band, column, Whole{});
-    }
-    for_columns(column, size_,
-                [&](int at, auto count) { add_values<kVectors, 1>(band, at, count); });
+  // The next chunk is prefetched at the pace at which this one is used: a processor drops the
+  // requests of a burst. Each band of vectors takes its part of the keys.
+  KeyRange to_prefetch(int first, int vectors) const {
+    if (!next_->count) return {};
+    return {first * kChunk / work_.vectors, (first + vectors) * kChunk / work_.vectors};
   }
 
-  // Each product prefetches what the other reads next: the hardware alone falls behind when a
-  // loop turns from keys to values and back.
-  template <int kVectors>
+  // The next chunk's keys and values, in the order in which to prefetch them. Scattered blocks
+  // arrive sooner if the chunk's two halves take turns.
+  const T* upcoming(unsigned i) const {
+    return (i % 2 ? next_->values : next_->keys)[p_.block_table ? i / 4 + i / 2 % 2 * (kChunk / 2) : i / 2];
+  }
+
+  template <int kVectors, bool kPrefetches>
   void multiply_keys(State* band, int first) const {
-    const T* rows[kBlock];
+    const T *rows[kBlock], *ahead[kBlock];
     for (int j = 0; j < kBlock; ++j) {
       rows[j] = now_->keys[first + j];
-      if (band == states_) prefetch(now_->values[first + j], size_);
+      if (kPrefetches) ahead[j] = upcoming(first + j);
     }
     Floats sums[kVectors * kBlock] = {};
     for_columns<Dot<T>::kColumns>(0, size_, [&](unsigned column, auto count) {
 #pragma GCC unroll 4
       for (int j = 0; j < kBlock; ++j) {
+        if (kPrefetches) __builtin_prefetch(ahead[j] + column);
         const auto k = Dot<T>::operand(rows[j] + column, count);
 #pragma GCC unroll 4
         for (int g = 0; g < kVectors; ++g) {
@@ -168,8 +183,7 @@ class Attention {
   }
 
   template <int kVectors, int kColumns, class Count>
-  void add_values(State* band, int column, Count count) const {
-    const bool prefetches = band + kVectors == states_ + work_.vectors && next_->count;
+  void add_values(State* band, int column, Count count, KeyRange ahead) const {
     Floats sums[kVectors * kColumns];
 #pragma GCC unroll 16
     for (int i = 0; i < kVectors * kColumns; ++i) {
@@ -177,7 +191,7 @@ class Attention {
     }
     for (int i = 0; i < now_->count; ++i) {
       const T* row = now_->values[i] + column;
-      if (prefetches) prefetch(next_->keys[i] + column, kColumns * kWidth);
+      if (ahead.holds(i)) prefetch(upcoming(kChunk + i) + column, kColumns * kWidth);
 #pragma GCC unroll 4
       for (int j = 0; j < kColumns; ++j) {
         const Floats v = load(row + j * kWidth, count);

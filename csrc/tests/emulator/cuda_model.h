@@ -49,6 +49,8 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return bits;
 }
 
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
+
 inline int __reduce_min_sync(unsigned mask, int x) {
   for (const auto& other : whole_warp(mask, "redux.sync", x)) x = std::min<int>(x, other[0]);
   return x;
