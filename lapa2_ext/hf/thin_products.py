@@ -40,7 +40,7 @@ def thin_products(model: nn.Module) -> Iterator[None]:
 
 
 def _suits(layer: Any) -> bool:
-    """A subclass, or a layer whose `forward` is replaced, may be quantised, sharded or offloaded."""
+    """A subclass, or a layer with its own `forward`, may be quantised, sharded or offloaded."""
     module = kernels.extension()
     if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
         return False
