@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 FORMAT_VERSION = 1
 GPU_SECONDS = 465
+GRACE_SECONDS = 5  # for a stage to end, after each of two signals
 BUILD_STAGES = ("configure", "build")
 SANITIZED_TESTS = [
     *("one_split_and_several", "holes_in_the_mask_and_an_unused_tail", "views", "paged_caches"),
@@ -50,10 +51,13 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
     configure = ["cmake", "-G", "Ninja", "-S", ROOT, "-B", build]
     configure += [f"-D{name}={value}" for name, value in settings.items()]
     programs = ["gpu_ptx", "gpu_attention"] if on_gpu else ["cpu_attention", "cpu_linear"]
-    pytest = [sys.executable, "-m", "pytest", "-q"]
-    gpu_tests = ["-m", "gpu", *(f"python_tests/{part}" for part in ("ops", "hf", "decoding"))]
-    gpu_tests += ["-n", "12"] if util.find_spec("xdist") else []  # Triton compiles for each case
-    pytest += gpu_tests if on_gpu else ["python_tests/decoding/test_loop.py"]
+    pytest = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    if on_gpu:
+        parts = ("ops", "attention", "hf", "decoding")
+        pytest += ["-m", "gpu", *(f"python_tests/{part}" for part in parts)]
+        pytest += ["-n", "14"] if util.find_spec("xdist") else []  # Triton compiles for each case
+    else:
+        pytest += ["python_tests/decoding/test_loop.py"]
 
     def benchmark(name: str, seconds: int) -> Stage:
         command = [sys.executable, f"benchmarks/{name}.py", "--device", device]
@@ -66,16 +70,17 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
             "build", ["cmake", "--build", build, "-t", "_C", f"{device}_bandwidth", *programs], 180
         ),
         *(Stage(program, [tests / program], 40) for program in programs),
-        Stage("pytest", pytest, 150),
+        Stage("pytest", [*pytest, "-k", "not triton"], 80),
+        *[Stage("triton", [*pytest, "-k", "triton"], 100)] * on_gpu,
         *(
             Stage(tool, [*sanitizer, tool, tests / "gpu_attention", *SANITIZED_TESTS], 30)
             for tool in ("memcheck", "racecheck", "synccheck") * on_gpu
         ),
         Stage("bandwidth", [build / "benchmarks" / f"{device}_bandwidth"], 40),
-        benchmark("options", 60),
-        benchmark("generation", 130),
-        benchmark("op", GPU_SECONDS),
-        benchmark("chats", 70),
+        benchmark("generation", 110),
+        benchmark("options", 50),
+        benchmark("op", 130),
+        benchmark("chats", 60),
         benchmark("memory", 30),
     ]
 
@@ -99,11 +104,14 @@ def run(command: list[str | Path], seconds: float | None = None) -> tuple[str, s
             outcome = "failed" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "out of time"
+            process.send_signal(signal.SIGINT)  # pytest names its failures only at its end
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):  # the next stage needs its memory
-                process.wait(5)
+                process.wait(GRACE_SECONDS)
         log.seek(0)
         return outcome, log.read().replace(f"{ROOT}/", "")
 
@@ -124,7 +132,7 @@ def read_output(output: str, passed: bool) -> dict[str, list[Any]]:
             rows.append(dict(zip(columns, map(_value, cells), strict=True)))
         else:
             columns = cells
-    log = text[-60:] if not passed else [] if rows else text[-1:]
+    log = text[-150:] if not passed else [] if rows else text[-1:]
     return {"rows": rows, "remarks": remarks, "log": log}
 
 

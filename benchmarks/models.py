@@ -37,6 +37,8 @@ def random_model(shape: str, device: str) -> tuple[Any, Any]:
     """A model that never ends a text, and a tokenizer that reads "5 6" as the tokens 5 and 6."""
     config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=1, eos_token_id=None)
     torch.manual_seed(0)
+    # cuDNN builds a plan for each new length, which would make the stock loop a straw man.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with torch.device(device):
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

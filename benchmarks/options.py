@@ -67,7 +67,7 @@ def compare(
 ) -> dict[str, float]:
     # So many copies that even what a shared prefix reads is out of the processor's cache by then.
     least = shape.elements * dtype.itemsize * (1 / shape.rows + OWN_KEYS / shape.keys)
-    copies = 1 if options.quick else min(math.ceil(ROUND_BYTES[options.device] / least), 8)
+    copies = 1 if options.quick else min(math.ceil(ROUND_BYTES[options.device] / least), 6)
     cases, rounds = [variants(plain(shape, dtype, backend)) for _ in range(copies)], {}
     for name, x in cases[0].items():
         expected = attend(x._replace(backend="torch"))[0]

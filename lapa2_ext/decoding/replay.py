@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from torch.utils._pytree import tree_leaves
 
 _capturing = threading.Lock()  # torch allows a process one capture at a time
+# For each device, graphs that are done with. torch never reuses the memory of a deleted graph, and
+# cannot free it during a capture, so each new graph takes over the pool of one of these.
+_idle: dict[int, list[torch.cuda.CUDAGraph]] = {}
 
 
 class HostSyncs(TorchDispatchMode):
@@ -51,17 +55,25 @@ def capture(step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     `torch.cuda.graph` would wait for the whole device and empty the allocator's cache, and when a
     capture fails it leaves its own stream current.
     """
-    graph = torch.cuda.CUDAGraph()
-    with _capturing, torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+    device = torch.cuda.current_device()
+    idle = _idle.setdefault(device, [])
+    with _capturing, torch.cuda.stream(_side_stream(device)):
+        earlier = idle.pop() if idle else None
         try:
-            with _recording(graph):
+            with _recording(earlier.pool() if earlier else None) as graph:
                 out = step()
         except RuntimeError:
             # torch's random generator stays in its capturing state until a capture ends well.
-            with _recording(torch.cuda.CUDAGraph()):
+            with _recording(None):
                 torch.zeros(1, device="cuda")
             raise
-    return graph.replay, out
+        del earlier  # under the lock, since that changes the generator too
+
+    def replay() -> None:
+        graph.replay()
+
+    weakref.finalize(replay, idle.append, graph)
+    return replay, out
 
 
 @functools.cache
@@ -71,15 +83,21 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def _recording(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    graph.capture_begin(capture_error_mode="thread_local")
+def _recording(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+    graph, pool = torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
+    with torch.inference_mode(False):  # the generator's tensors outlive this graph
+        graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
-        yield
-    except BaseException:
-        with contextlib.suppress(RuntimeError):  # it would only say that something went before
+        yield graph
+    finally:
+        try:
             graph.capture_end()
-        raise
-    graph.capture_end()
+        except RuntimeError:
+            # torch 2.11 leaves its allocator in the capture, where it frees no memory.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+            raise
 
 
 class Replayed:
@@ -94,7 +112,7 @@ class Replayed:
     ) -> None:
         """`eager` is the same step, never compiled."""
         self._step, self._eager, self._device = step, eager, device
-        self._next = self._warm_up
+        self._next: Callable[[], Tensor] = self._warm_up
 
     def __call__(self) -> Tensor:
         with torch.accelerator.device_index(self._device.index):
@@ -113,13 +131,16 @@ class Replayed:
             self._give_up(f"its {syncs.found[0]} waits for the device")
         return out
 
-    def _capture(self) -> Tensor:
+    def _capture(self, is_retry: bool = False) -> Tensor:
         try:
             replay_graph, out = capture(self._step)
         except torch.OutOfMemoryError:
-            raise
+            if is_retry:
+                raise
+            torch.cuda.empty_cache()  # which the allocator does by itself, but not in a capture
+            return self._capture(is_retry=True)
         except RuntimeError as error:
-            self._give_up(str(error).strip().partition("\n")[0])
+            self._give_up(str(error.__context__ or error).strip().partition("\n")[0])
             return self._step()  # a capture runs nothing, so the state is as it was
 
         def replay() -> Tensor:

@@ -11,6 +11,7 @@ import pytest
 
 REPORT = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "gpu_report.py")
 TABLE = "print('shape\\tus'); print('1x2\\t3.5');"
+DEAF = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN);"
 
 
 def stage(name, code, seconds=60):
@@ -31,7 +32,7 @@ def test_stages_that_fail_crash_or_hang_keep_their_rows(rehearse):
     passed, stages, outcomes = rehearse(
         stage("fails", TABLE + "raise ValueError('wrong result')"),
         stage("crashes", TABLE + "import os; os.write(1, b'\\xff'); os.abort()"),
-        stage("hangs", TABLE + "import time; time.sleep(600)", seconds=3),
+        stage("hangs", TABLE + DEAF + "import time; time.sleep(600)", seconds=3),
         REPORT["Stage"]("missing", ["no-such-program"], 5),
         stage("passes", TABLE),
     )

@@ -142,6 +142,15 @@ def test_a_failed_capture_leaves_the_device_usable():
 
 
 @pytest.mark.gpu
+def test_graphs_reuse_their_memory():
+    model, reserved = letters_model("llama", "cuda"), []
+    for _ in range(12):
+        scores(model)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[3]
+
+
+@pytest.mark.gpu
 def test_threads_generate_at_once():
     model = letters_model("llama", "cuda")
     boosts = [0.5, 1, 1.5, 2] * 3

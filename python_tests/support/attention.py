@@ -93,7 +93,10 @@ def attend(x, backend="auto"):
 
 
 def moved(x, device):
-    return {name: v.to(device) if torch.is_tensor(v) else v for name, v in x.items()}
+    there = {name: v.to(device) if torch.is_tensor(v) else v for name, v in x.items()}
+    if "block_table" in x and device != "cpu":  # `to` has pulled the keys and values apart
+        there["k"], there["v"] = torch.cat([there["k"], there["v"]], dim=3).chunk(2, dim=3)
+    return there
 
 
 def _visible(x, row, later):
