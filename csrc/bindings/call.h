@@ -26,7 +26,7 @@ constexpr char kSchema[] =
     "Tensor? kv_len, Tensor? sinks, float scale, float softcap, bool return_share, "
     "Tensor? kv_start=None, Tensor? block_table=None, int shared_keys=0, int shared_rows=0, "
     "Tensor? floors=None, Tensor? gate_weights=None, Tensor? gate_inputs=None, "
-    "Tensor? gate_gains=None) "
+    "Tensor? gate_gains=None, int window=0) "
     "-> (Tensor, Tensor)";
 
 class Call {
@@ -165,7 +165,7 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
                                   double softcap, bool return_share, Optional kv_start,
                                   Optional block_table, int64_t shared_keys, int64_t shared_rows,
                                   Optional floors, Optional gate_weights, Optional gate_inputs,
-                                  Optional gate_gains) {
+                                  Optional gate_gains, int64_t window) {
   Call call(q);
   Params& p = call.p;
   p.dtype = kernel_dtype(q.scalar_type());
@@ -189,6 +189,7 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
   p.kv_start = call.contiguous<int32_t>("kv_start", kv_start, ScalarType::Int, {p.rows});
   p.kv_len = call.contiguous<int32_t>("kv_len", kv_len, ScalarType::Int, {p.rows});
   p.sinks = call.contiguous<float>("sinks", sinks, ScalarType::Float, {p.heads});
+  p.window = static_cast<int>(std::clamp<int64_t>(window, 0, p.keys));
   call.share_prefix(shared_keys, shared_rows);
   if (floors) call.take_floors(*floors);
   if (gate_weights) call.take_gates(*gate_weights, gate_inputs, gate_gains);

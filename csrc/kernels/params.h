@@ -109,6 +109,7 @@ struct Params {
   int keys;  // the most that a row can hold
   float scale;
   float softcap;  // 0 for none
+  int window;     // the most keys that a query sees, or 0 for all
 
   View q, k, v;
   const int32_t* spans;  // [rows, span_count, 2]
@@ -167,7 +168,9 @@ struct Params {
   // Its last key is the query's own.
   LAPA2_HOST_DEVICE KeyRange causal_range(Vector x) const {
     const int length = kv_len ? clamp_to_keys(kv_len[x.row]) : keys;
-    return {kv_start ? clamp_to_keys(kv_start[x.row]) : 0, length - queries + x.query + 1};
+    const int begin = kv_start ? clamp_to_keys(kv_start[x.row]) : 0;
+    const int end = length - queries + x.query + 1;
+    return {window && end - window > begin ? end - window : begin, end};
   }
   // One instruction on a GPU, since no operand has a sign to extend.
   LAPA2_HOST_DEVICE static uint64_t entry(uint32_t row, uint32_t stride, uint32_t column) {
@@ -185,6 +188,9 @@ struct Params {
     return key_mask ? key_mask[entry(row, key_mask_row_stride, key)] : 1;
   }
 
+  LAPA2_HOST_DEVICE Floor floor_of(Vector x, int s) const {
+    return floors[token(x) * floor_count + s];
+  }
   LAPA2_HOST_DEVICE float span_bias(Vector x, int s) const {
     return bias[x.row * bias_row_stride + x.head * bias_head_stride + x.query * bias_query_stride +
                 s];

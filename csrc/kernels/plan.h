@@ -101,7 +101,8 @@ struct Work {
   // The keys that a vector attends to in this part and pass. The block splits the hull of these.
   LAPA2_HOST_DEVICE KeyRange keys_of(const Params& p, Vector x) const {
     const KeyRange keys = p.causal_range(x).within(part.keys);
-    return pass ? keys.within(p.span(x.row, pass - 1)) : keys;
+    if (pass == 0) return keys;
+    return p.floor_of(x, pass - 1).boost == 0 ? KeyRange{} : keys.within(p.span(x.row, pass - 1));
   }
 };
 

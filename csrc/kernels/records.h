@@ -35,7 +35,7 @@ LAPA2_HOST_DEVICE inline float* record_at(const Params& p, int64_t vector, int p
 // A further bias b multiplies a span's weights by e^b. So the result is the one over all keys, plus
 // e^b - 1 times the one over the span alone. This returns that factor.
 LAPA2_HOST_DEVICE inline float floor_gain(const Params& p, Vector x, int span, float share) {
-  const Floor floor = p.floors[p.token(x) * p.floor_count + span];
+  const Floor floor = p.floor_of(x, span);
   const float bias = fmaxf(fminf(logf(floor.share / share), floor.most), 0.f) * floor.boost;
   return expm1f(fmaxf(fminf(bias, kMaxFloorBias), -kMaxFloorBias));
 }

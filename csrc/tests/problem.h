@@ -37,7 +37,7 @@ struct Case {
   Layout layout = Layout::kContiguous;
   int block_size = 0;  // 0 for a cache that is not paged
   int shared_keys = 0, shared_rows = 0;
-  int floors = 0, gates = 0;
+  int floors = 0, gates = 0, window = 0;
 };
 
 template <class T>
@@ -58,7 +58,7 @@ class Problem {
     p.shared_keys = c.shared_keys, p.shared_rows = c.shared_rows;
     p.span_count = static_cast<int>(c.spans.size());
     p.scale = c.scale != 0 ? c.scale : 1 / std::sqrt(static_cast<float>(c.size));
-    p.softcap = c.softcap;
+    p.softcap = c.softcap, p.window = c.window;
     // Wide queries make the softmax peaked: a flat one would let a broken kernel pass.
     p.q = random_tensor(p.rows, p.heads, p.queries, 2.5f, c.layout);
     add_cache(c);
@@ -172,6 +172,7 @@ class Problem {
     std::vector<double> x(p.keys + 1, -INFINITY);
     for (int key = 0; key <= length(row) - p.queries + query; ++key) {
       if (!is_live(row, key)) continue;
+      if (p.window && key <= length(row) - p.queries + query - p.window) continue;
       const T *q = at(p.q, row, head, query), *k = cached(p.k, row, head / p.group(), key);
       x[key] = 0;
       for (int i = 0; i < p.size; ++i) x[key] += double{widen(q[i])} * widen(k[i]) * p.scale;

@@ -230,6 +230,12 @@ TEST(keys_before_the_start_are_not_read) {
   check_whole_and_split(c);
 }
 
+TEST(each_query_has_its_own_window) {
+  Case c;
+  c.queries = 5, c.window = 100, c.kv_len = {150, 102};
+  check_whole_and_split(c);
+}
+
 TEST(paged_caches) {
   for (const Layout layout : {Layout::kContiguous, Layout::kTransposed, Layout::kMisaligned}) {
     Case c;

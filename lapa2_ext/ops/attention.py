@@ -142,7 +142,8 @@ _library.define(
     'Tensor? sinks=None, bool return_share=False, str backend="auto", '
     "Tensor? kv_start=None, Tensor? block_table=None, Tensor? query_start=None, "
     "SymInt shared_prefix=0, SymInt? shared_rows=None, Tensor? floors=None, "
-    "Tensor? gate_weights=None, Tensor? gate_inputs=None, Tensor? gate_gains=None"
+    "Tensor? gate_weights=None, Tensor? gate_inputs=None, Tensor? gate_gains=None, "
+    "int? window=None"
     ") -> (Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag],
 )

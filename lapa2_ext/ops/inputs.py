@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 class Inputs(NamedTuple):
-    """In the order of the op's schema. `biased_attention` describes all but the last four, which
-    let the defaults run in one launch.
+    """In the order of the op's schema. `biased_attention` describes all but the last five, which
+    are not public. The floors and gates let the defaults run in one launch.
 
     floors: float32 [rows, queries, m, 3], for the first m spans, which must not overlap. Each is
         (share, most, boost): where the span's share p is below `share`, its bias grows by
@@ -17,6 +17,7 @@ class Inputs(NamedTuple):
     gate_weights: float32 [heads, gates, value size + extra]. A gate is their product with the
         query's own value vector, RMS-normalised, and its `gate_inputs`, [rows, queries, extra].
     gate_gains: float32 [rows, queries, gates, n]: how much of each gate each span's bias gets.
+    window: the most keys that a query sees.
     """
 
     q: Tensor
@@ -40,6 +41,7 @@ class Inputs(NamedTuple):
     gate_weights: Tensor | None = None
     gate_inputs: Tensor | None = None
     gate_gains: Tensor | None = None
+    window: int | None = None
 
     @property
     def keys(self) -> int:

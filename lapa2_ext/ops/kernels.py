@@ -81,4 +81,4 @@ def attend(
     ]
     for part in (x.floors, x.gate_weights, x.gate_inputs, x.gate_gains):
         arguments.append(None if part is None else part.contiguous())
-    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments)
+    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments, x.window or 0)

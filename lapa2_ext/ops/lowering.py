@@ -90,6 +90,9 @@ def _with_one_mask(x: Inputs) -> Inputs:
     masks = [] if x.key_mask is None else [x.key_mask]
     if x.kv_start is not None:
         masks.append(torch.arange(x.keys, device=x.q.device) >= x.kv_start[:, None])
+    if x.window and x.kv_len is not None:  # what no query sees may hold NaN
+        first = x.kv_len.clamp(0, x.keys) - x.q.shape[2] + 1 - x.window
+        masks.append(torch.arange(x.keys, device=x.q.device) >= first[:, None])
     if (table := x.block_table) is not None:
         masks.append(((table >= 0) & (table < len(x.k))).repeat_interleave(x.k.shape[2], dim=1))
         x = x._replace(k=gathered(x.k, table), v=gathered(x.v, table))

@@ -91,12 +91,14 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
     live = live if x.key_mask is None else live & x.key_mask
 
     def mask(rows: slice, queries: slice) -> Tensor:
-        return (live[rows, None] & (position <= last_key[rows, queries, None]))[:, None]
+        last = last_key[rows, queries, None]
+        visible = live[rows, None] & (position <= last)
+        return (visible & (position > last - x.window) if x.window else visible)[:, None]
 
     dtype = torch.promote_types(x.q.dtype, torch.float32)
     k, v = (part.to(dtype).where(live[:, None, :, None], 0) for part in (x.k, x.v))
     inside, bias = pytorch.span_members(x.spans, keys), full_bias(x.bias)
-    unmasked = x.key_mask is None and x.kv_len is None and queries == keys
+    unmasked = x.key_mask is None and x.kv_len is None and queries == keys and not x.window
     with pytorch.without_autocast(x.q.device):
         out, share, _ = attend(
             *(x.q.to(dtype), k, v, inside, bias.expand(-1, -1, queries, -1)),

@@ -15,7 +15,8 @@ def attend(x: Inputs) -> tuple[Tensor, Tensor]:
     keys = x.k.shape[2]
     position = torch.arange(keys, device=x.q.device)
     length = keys if x.kv_len is None else x.kv_len.clamp(0, keys).view(rows, 1, 1, 1)
-    visible = position <= length + torch.arange(-queries, 0, device=x.q.device)[:, None]
+    last_key = length + torch.arange(-queries, 0, device=x.q.device)[:, None]
+    visible = position <= last_key
     if x.key_mask is not None:
         visible = visible & x.key_mask[:, None, None]
 
@@ -25,6 +26,8 @@ def attend(x: Inputs) -> tuple[Tensor, Tensor]:
         live = visible[:, :, -1, :, None]
         v = v.where(live, 0)
         k = k.where(live, 0) if torch.is_grad_enabled() else k
+    if x.window:
+        visible = visible & (position > last_key - x.window)
 
     inside = span_members(x.spans, keys)
     weights = attention_weights(

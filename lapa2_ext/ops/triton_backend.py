@@ -89,10 +89,12 @@ def attend(x: Inputs) -> tuple[Tensor, Tensor]:
         "out": out,
         "share": share if share.numel() else None,
         "sinks": None if x.sinks is None else x.sinks.float().contiguous(),
+        "floors": x.floors.contiguous() if x.floors is not None and passes > 1 else None,
         "records": records,
         "record_count": plan.records,
         "queries": x.q.shape[2],
         "HEADS": x.q.shape[1],
+        "FLOORS": passes - 1,
         "SPANS": n,
         "VALUE_SIZE": out.shape[3],
     }
@@ -100,8 +102,7 @@ def attend(x: Inputs) -> tuple[Tensor, Tensor]:
         grid = (plan.programs, x.k.shape[1], passes)
         kernels.attend[grid](**_operands(x), **plan.arguments, **results, **tiles, WIDEN=widens)
         if records is not None:
-            floors = None if x.floors is None else x.floors.contiguous()
-            kernels.merge[(out.shape[:3].numel(),)](floors, **results, FLOORS=passes - 1)
+            kernels.merge[(out.shape[:3].numel(),)](**results)
     return out.to(x.q.dtype), share
 
 
@@ -124,6 +125,7 @@ def _operands(x: Inputs) -> dict[str, Any]:
         "pool": len(x.k),
         "scale": float(scale_for(q, x.scale)),
         "softcap": x.softcap and float(x.softcap),
+        "window": x.window or None,
         "GROUP": q.shape[1] // x.k.shape[1],
         "SIZE": q.shape[3],
         "BLOCK_SIZE": 0 if x.block_table is None else x.k.shape[2],

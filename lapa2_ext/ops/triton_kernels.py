@@ -127,13 +127,14 @@ def _store_results(
 def attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, spans: tl.tensor, bias: tl.tensor,
     key_mask: tl.tensor, kv_start: tl.tensor, kv_len: tl.tensor, block_table: tl.tensor,
-    query_start: tl.tensor, gate_weights: tl.tensor, gate_inputs: tl.tensor, gate_gains: tl.tensor,
-    sinks: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor, q_strides: tl.tuple,
-    k_strides: tl.tuple, v_strides: tl.tuple, bias_strides: tl.tuple, mask_stride: tl.tensor,
-    rows: tl.tensor, queries: tl.tensor, keys: tl.tensor, pool: tl.tensor, scale: tl.tensor,
-    softcap: tl.tensor, splits: tl.tensor, record_count: tl.tensor, shared_keys: tl.tensor,
-    shared_rows: tl.tensor, shared_programs: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, SPANS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    query_start: tl.tensor, floors: tl.tensor, gate_weights: tl.tensor, gate_inputs: tl.tensor,
+    gate_gains: tl.tensor, sinks: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, bias_strides: tl.tuple,
+    mask_stride: tl.tensor, rows: tl.tensor, queries: tl.tensor, keys: tl.tensor, pool: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, window: tl.tensor, splits: tl.tensor,
+    record_count: tl.tensor, shared_keys: tl.tensor, shared_rows: tl.tensor,
+    shared_programs: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr, SPANS: tl.constexpr, BLOCK_SIZE: tl.constexpr, FLOORS: tl.constexpr,
     GATES: tl.constexpr, GATE_INPUTS: tl.constexpr, VECTORS: tl.constexpr, KEYS: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -165,6 +166,7 @@ def attend(
     # The keys that each attends to, from `begin` to `end`.
     begin = i * 0 if kv_start is None else _clamped(tl.load(kv_start + row), keys)
     end = (keys if kv_len is None else _clamped(tl.load(kv_len + row), keys)) - later
+    begin = begin if window is None else tl.maximum(begin, end - window)
     cache = (key_mask, mask_stride, block_table, keys, pool)
     gates = ()
     if GATES > 0:
@@ -194,8 +196,11 @@ def attend(
         biases += (span_bias[:, None],)
         first_biased = tl.minimum(first_biased, tl.min(span_begin))
         last_biased = tl.maximum(last_biased, tl.max(span_end))
-        begin = tl.where(own_pass == 1 + s, tl.maximum(begin, span_begin), begin)
-        end = tl.where(own_pass == 1 + s, tl.minimum(end, span_end), end)
+        if s < FLOORS:
+            floor = floors + ((slab * queries + query) * FLOORS + s) * 3
+            span_end = tl.where(tl.load(floor + 2, mask=real, other=0.0) == 0, 0, span_end)
+            begin = tl.where(own_pass == 1 + s, tl.maximum(begin, span_begin), begin)
+            end = tl.where(own_pass == 1 + s, tl.minimum(end, span_end), end)
 
     # This split of the hull of those ranges.
     hull_begin = tl.min(tl.where(begin < end, begin, keys))

@@ -33,6 +33,7 @@ CASES = {
     },
     "a start": {"rows": 4, "queries": 2, "kv_start": [-3, 17, 69, 500]},
     "a window of a long row": {"keys": 1100, "kv_start": [777, 5], "kv_len": [1000, 700]},
+    "a window for each query": {"queries": 20, "window": 33, "kv_len": [70, 40]},
     "paged": {"keys": 96, "block_size": 16, "kv_len": [96, 41]},
     "paged and long": {"keys": 1056, "block_size": 48, "kv_len": [1, 1000], "kv_start": [0, 60]},
     "paged and masked": {"keys": 64, "block_size": 32, "mask": lambda row, key: key % 5 != row},
@@ -101,6 +102,7 @@ PACKED = {
     "a bias for each row": {},
     "a bias for each head": {"per_head": True, "heads": 6, "sinks": True},
     "paged": {"block_size": 16, "per_query": True, "kv_start": [0, 0, 0, 30, 0]},
+    "a window": {"block_size": 16, "window": 24},
     "the defaults": {"block_size": 16, "floors": 1, "gates": 2, "dtype": torch.bfloat16},
 }
 

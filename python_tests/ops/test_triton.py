@@ -12,7 +12,14 @@ from lapa2_ext.ops import triton_backend
 from lapa2_ext.ops.inputs import Inputs
 
 SHARED_BYTES = {75: 64 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that a block can have
-EVERYTHING = {"floors": 1, "gates": 2, "sinks": True, "softcap": 3.0, "shared_prefix": 64}
+EVERYTHING = {
+    "floors": 1,
+    "gates": 2,
+    "sinks": True,
+    "softcap": 3.0,
+    "shared_prefix": 64,
+    "window": 9,
+}
 CALLS = [
     {**EVERYTHING, "dtype": torch.bfloat16, "size": 128, "keys": 640, "block_size": 16},
     {"dtype": torch.float16, "size": 256, "queries": 70, "mask": lambda row, key: key > row},

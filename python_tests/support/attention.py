@@ -59,6 +59,7 @@ def make_inputs(
     if floors:  # some are met, some reached and some run into their limit; some boosts are negative
         random = 0.1 + 0.8 * torch.rand(rows, queries, floors, 3)
         x["floors"] = random * torch.tensor([1, 5, 3]) - torch.tensor([0, 0, 1])
+        x["floors"][-1, 0, 0, 2] = 0  # it is off
     if gates:
         x["gate_weights"] = 0.1 * torch.randn(heads, gates, size + 2)
         x["gate_inputs"] = 3 * torch.randn(rows, queries, 2)
@@ -87,7 +88,7 @@ def paged(x, block_size):
 
 def attend(x, backend="auto"):
     """Through the public function, unless the case has arguments that only the op has."""
-    if "floors" in x or "gate_weights" in x:
+    if x.keys() & {"floors", "gate_weights", "window"}:
         return attention.attend(Inputs(**x, return_share=True, backend=backend))
     return attention.biased_attention(**x, return_share=True, backend=backend)
 
@@ -109,6 +110,7 @@ def _visible(x, row, later):
     own = (min(int(x["kv_len"][row]), len(slots)) if "kv_len" in x else len(slots)) - 1 - later
     allowed = x["key_mask"][row].tolist() if "key_mask" in x else [True] * len(slots)
     first = max(int(x["kv_start"][row]), 0) if "kv_start" in x else 0
+    first = max(first, own + 1 - x.get("window", own + 1))
     seen = [j for j in range(first, own + 1) if allowed[j] and 0 <= slots[j][0] < len(x["k"])]
     return seen, [slots[j] for j in seen], own
 
