@@ -53,7 +53,7 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
     programs = ["gpu_ptx", "gpu_attention"] if on_gpu else ["cpu_attention", "cpu_linear"]
     pytest = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "pytest", "-q", "--tb=short"]
     if on_gpu:
-        parts = ("ops", "attention", "hf", "decoding")
+        parts = ("ops", "attention", "hf", "decoding", "serving")
         pytest += ["-m", "gpu", *(f"python_tests/{part}" for part in parts)]
         pytest += ["-n", "14"] if util.find_spec("xdist") else []  # Triton compiles for each case
     else:
@@ -82,6 +82,7 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
         benchmark("op", 130),
         benchmark("chats", 60),
         benchmark("memory", 30),
+        benchmark("serving", GPU_SECONDS),
     ]
 
 

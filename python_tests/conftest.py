@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from lapa2_ext.cli.main import main
 from lapa2_ext.ops import kernels
 
 ROOT = Path(__file__).parent.parent
+collect_ignore = [] if find_spec("vllm") else ["serving/live"]  # `make test-vllm` runs these
 
 
 def pytest_runtest_setup(item):

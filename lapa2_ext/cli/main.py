@@ -5,6 +5,7 @@ import warnings
 
 import typer
 
+from lapa2_ext.cli import serve
 from lapa2_ext.cli import xl as xl_commands
 from lapa2_ext.cli.calibrate import calibrate
 from lapa2_ext.cli.chat import chat
@@ -36,6 +37,7 @@ xl_app.command()(xl_commands.score)
 xl_app.command()(xl_commands.generate)
 app.command()(generate)
 app.command()(chat)
+app.command(context_settings=serve.SETTINGS)(serve.serve)
 app.command()(summarize)
 app.command()(evaluate)
 app.command()(compare)

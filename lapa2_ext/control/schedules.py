@@ -1,6 +1,7 @@
 """Schedules, which decide the bias on a span at each step. They know no model."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,17 @@ class Reading:
     required: bool = False  # the caller named this layer, or the model has no other
     boost: Tensor | float = 1.0  # what the result is multiplied by; 0 where a query is unbiased
     spans: int = 1  # a request with several spans is so many rows here, one after the other
+
+
+class Terms(NamedTuple):
+    """A built-in schedule as numbers, for a batch whose every row has its own. The bias is
+    constant + alpha * ln(min(length / size, dilution)), and a floor is as in `HeadFloor`."""
+
+    constant: float = 0.0
+    alpha: float = 0.0
+    dilution: float = 1e9
+    floor: float = 0.0
+    floor_alpha: float = 0.0
 
 
 class Schedule:
@@ -62,6 +74,9 @@ class Schedule:
         """False spares a layer the measuring of shares, if `feedback` is known to give None."""
         return True
 
+    def _terms(self) -> Terms:
+        raise ValueError(f"{type(self).__name__} cannot run in vLLM")
+
 
 def length_aware(alpha: float | Tensor, length: Tensor, size: Tensor) -> Tensor:
     return alpha * torch.log(length / size)
@@ -83,6 +98,9 @@ class LengthAware(Schedule):
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         return length_aware(self.alpha, length, size)
 
+    def _terms(self) -> Terms:
+        return Terms(alpha=self.alpha)
+
 
 @dataclass(frozen=True)
 class Constant(Schedule):
@@ -99,6 +117,9 @@ class Constant(Schedule):
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         return torch.full_like(length, self.value)
+
+    def _terms(self) -> Terms:
+        return Terms(constant=self.value)
 
 
 @dataclass(frozen=True)
@@ -147,6 +168,9 @@ class HeadFloor(Schedule):
         most = self._most(reading.length, reading.size)
         return (self.floor / reading.share).log().minimum(most).clamp(min=0)
 
+    def _terms(self) -> Terms:
+        return Terms(floor=self.floor, floor_alpha=self.alpha)
+
     def _most(self, length: Tensor, size: Tensor) -> Tensor:
         return length_aware(self.alpha, length, size)
 
@@ -166,6 +190,9 @@ class RuleBias(Schedule):
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         return length_aware(self.alpha, length.minimum(size * _MOST_DILUTION), size)
+
+    def _terms(self) -> Terms:
+        return Terms(alpha=self.alpha, dilution=_MOST_DILUTION)
 
 
 FLOORS = (ShareFloor, HeadFloor)

@@ -1,6 +1,8 @@
 """Checks of the settings that users give once for all rows, or once for each."""
 
+import contextlib
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -32,9 +34,10 @@ def per_row(name: str, value: Any, parse: Callable[[str, Any], T]) -> PerRow[T]:
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
-    return float(value)
+    with contextlib.suppress(OverflowError):  # an integer that no float holds
+        if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
+            return float(value)
+    raise ValueError(f"{name} must be a finite number, not {reprlib.repr(value)}")
 
 
 def optional_number(name: str, value: Any) -> float | None:

@@ -8,7 +8,8 @@ import copy
 import functools
 import itertools
 import re
-from collections.abc import Collection, Mapping
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -68,16 +69,9 @@ class Encoder:
         typed = {visible[n] for n, mark in zip(counts, marks, strict=False) if mark[0] == _TYPED}
         ids = self._encoded(text, typed)
 
-        edges: dict[tuple[str, str], int] = {}
-        for mark, count in zip(marks, counts, strict=False):
-            edges.setdefault(mark, count)
-        parts = [_words(str(n), x, edges, squeezed) for n, x in enumerate(messages)]
         locator = Locator(self._tokenizer, ids, name)
-        moved, visible = self._moved(parts, text, locator.text), _visible(locator.text)
-        for message, (start, stop) in zip(messages, moved, strict=True):
-            own = visible[start : min(stop, len(visible) - 1)]
-            characters = range(own[0], own[-1] + 1) if own else range(0)
-            locator.messages.append(Message(message["role"], characters))
+        parts = _parts(messages, marks, counts, squeezed)
+        locator.messages = _located(messages, self._moved(parts, text, locator.text), locator.text)
         return ids, locator
 
     @functools.cached_property
@@ -125,6 +119,58 @@ class Encoder:
         counts = itertools.accumulate((len(_squeezed(piece)) for piece in read), initial=0)
         new = dict(zip(edges, counts, strict=True))
         return [(new[start], new[stop]) for start, stop in parts]
+
+
+class Marks:
+    """The same marks for a chat that others render. They are random, so no user can type one."""
+
+    def __init__(self) -> None:
+        self._lead = f"@{secrets.randbelow(10**12)}"
+
+    def around(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """A content may be a text, or a list of parts that each have one."""
+        marked = []
+        for number, message in enumerate(messages):
+            content: Any = message.get("content")
+            is_list = isinstance(content, list)
+            parts = [dict(x) for x in content] if is_list else [{"text": content}]
+            if worded := [x for x in parts if isinstance(x["text"], str) and x["text"].strip()]:
+                lead, words, tail = worded[0]["text"].partition(worded[0]["text"].strip())
+                worded[0]["text"] = f"{lead}{self._lead}{_OPEN}{number}@{words}{tail}"
+                lead, words, tail = worded[-1]["text"].partition(worded[-1]["text"].strip())
+                worded[-1]["text"] = f"{lead}{words}{self._lead}{_CLOSE}{number}@{tail}"
+            marked.append({**message, "content": parts if is_list else parts[0]["text"]})
+        return marked
+
+    def found(self, messages: Messages, marked: str, text: str) -> list[Message]:
+        """Where the messages lie in `text`. `marked` is the same with the marks."""
+        pieces = re.split(rf"{self._lead}([<>])(\d+)@", marked)
+        texts, marks = pieces[::3], [*zip(pieces[1::3], pieces[2::3], strict=True)]
+        if _squeezed("".join(texts)) != _squeezed(text):
+            raise ValueError(
+                "the messages cannot be found in the prompt: it was cut short, or the chat "
+                "template rewrites them"
+            )
+        counts = [*itertools.accumulate(len(_squeezed(piece)) for piece in texts)]
+        return _located(messages, _parts(messages, marks, counts, _squeezed(text)), text)
+
+
+def _parts(
+    messages: Messages, marks: Sequence[tuple[str, str]], counts: Sequence[int], squeezed: str
+) -> list[tuple[int, int]]:
+    """Each message's words, in visible characters. `counts` has those that precede each mark."""
+    edges: dict[tuple[str, str], int] = {}
+    for mark, count in zip(marks, counts, strict=False):
+        edges.setdefault(mark, count)
+    return [_words(str(n), x, edges, squeezed) for n, x in enumerate(messages)]
+
+
+def _located(messages: Messages, parts: Sequence[tuple[int, int]], text: str) -> list[Message]:
+    visible, found = _visible(text), []
+    for message, (start, stop) in zip(messages, parts, strict=True):
+        own = visible[start : min(stop, len(visible) - 1)]
+        found.append(Message(message["role"], range(own[0], own[-1] + 1) if own else range(0)))
+    return found
 
 
 def _words(

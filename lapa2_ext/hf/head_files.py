@@ -35,20 +35,20 @@ def load_heads(path: HeadsFile) -> Heads:
 
 def heads_for(model: Model, path: HeadsFile | None) -> Heads | None:
     """Those in the file, if they are this model's. With no file, any that ship for it."""
+    config = models.text_config(model)
     if path is None:
-        fitting = (x for x in _shipped() if _fit(model, x))
+        fitting = (x for x in shipped() if fit(config, x))
         return next((x for x in fitting if origins.has_weights(model, x.origin)), None)
     heads = load_heads(path)
-    origins.require_origin(model, heads.origin, f"the file {path}", _fit(model, heads))
+    origins.require_origin(model, heads.origin, f"the file {path}", fit(config, heads))
     return heads
 
 
-def _fit(model: Model, heads: Heads) -> bool:
-    config = models.text_config(model)
+def fit(config: object, heads: Heads) -> bool:
     shape = (getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads"))
     return heads.weights.shape[:2] == tuple(shape)
 
 
 @functools.cache
-def _shipped() -> list[Heads]:
+def shipped() -> list[Heads]:
     return [*map(load_heads, sorted(_SHIPPED.glob("*.safetensors")))]

@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import PurePath
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,17 @@ def origin_of(model: Model) -> Origin:
 
 
 def has_weights(model: Model, origin: Origin) -> bool | None:
+    return agree(_weight_samples(model), origin)
+
+
+def sample_of(matrix: Any, rows: int) -> Tensor:
+    """`matrix` is a tensor, or a slice of a safetensors file."""
+    sample: Tensor = matrix[rows // 2, :16]
+    return sample
+
+
+def agree(samples: dict[str, Tensor], origin: Origin) -> bool | None:
     """None if no weight can be compared. The tolerance admits the model in another precision."""
-    samples = _weight_samples(model)
     pairs = [
         (samples[name].float().cpu(), torch.tensor(origin.weights[name], device="cpu"))
         for name in samples.keys() & origin.weights.keys()
@@ -46,7 +56,7 @@ def _weight_samples(model: Model) -> dict[str, Tensor]:
     base = models.base_of(model)
     matrices = {"embeddings": base.get_input_embeddings().weight, **dict(base.named_parameters())}
     return {
-        name: weight.detach()[len(weight) // 2, :16]
+        name: sample_of(weight.detach(), len(weight))
         for name, weight in matrices.items()
         if weight.dim() == 2 and weight.dtype in _PLAIN_DTYPES and not weight.is_meta
     }

@@ -108,6 +108,14 @@ class RequestBuilder:
                 raise ValueError(f"{name} has no prompt after its span for the anchor to boost")
         return self._request(_Layout(ids, locator, implied, anchor, by_system), steering, named)
 
+    def from_chat(self, chat: Locator, steering: Steering) -> Request:
+        """For a chat that was rendered elsewhere, and whose messages have been found."""
+        implied = _message(chat, SYSTEM_ROLES, 0) if steering.spans is None else _NOWHERE
+        if steering.spans is None and not implied:
+            raise ValueError("the chat template leaves out the system message")
+        named = [*map(chat.locate, steering.spans or ())]
+        return self._request(_Layout(chat.ids, chat, implied, _NOWHERE, True), steering, named)
+
     def _request(
         self,
         layout: _Layout,

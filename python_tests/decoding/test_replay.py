@@ -1,5 +1,4 @@
-"""The decode step as a CUDA graph. Without a GPU, a tape of the step's ATen calls stands in for the
-graph: it too repeats the same calls on the same memory, and so freezes whatever Python decided."""
+"""The decode step as a CUDA graph, or without a GPU as a tape."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +7,8 @@ import torch
 from support.chats import NAMES, chat, letter_tokenizer
 from support.models import Recorder, tiny
 from support.rules import random_heads
-from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from support.tape import Tape
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lapa2_ext import HeadFloor, ShareFloor, generate
 from lapa2_ext.decoding import loop, replay
@@ -25,36 +24,6 @@ SETTINGS = {
     "a floor in the kernel": {"schedule": HeadFloor(0.95), "num_return_sequences": 2},
     "a floor in Python": {"schedule": ShareFloor(0.95)},
 }
-
-
-class Tape(TorchDispatchMode):
-    """A capture runs nothing, so this undoes its writes."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.overwritten = [], []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-            self.overwritten.append((args[0], args[0].clone()))
-        self.calls.append((func, args, kwargs or {}, func(*args, **kwargs or {})))
-        return self.calls[-1][-1]
-
-    def capture(self, step):
-        self.calls.clear()
-        with self:
-            out = step()
-        while self.overwritten:
-            torch.Tensor.copy_(*self.overwritten.pop())
-        return lambda: self.replay(out), out
-
-    def replay(self, out):
-        fresh = {}
-        for func, args, kwargs, result in self.calls:
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: fresh.get(x, x), (args, kwargs))
-            pairs = zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True)
-            fresh.update({old: new for old, new in pairs if torch.is_tensor(old)})
-        out.copy_(fresh[out])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

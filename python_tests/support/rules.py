@@ -17,7 +17,8 @@ RULE, HISTORY, QUESTION = range(3)
 
 def random_heads(model, path):
     """Saves them, and returns the weights."""
-    shape = model.config.num_hidden_layers, model.config.num_attention_heads, 3, 8 + 2
+    size = model.config.hidden_size // model.config.num_attention_heads
+    shape = model.config.num_hidden_layers, model.config.num_attention_heads, 3, size + 2
     weights = torch.randn(shape, generator=torch.Generator().manual_seed(1)).half().float() / 2
     save_heads(path, Heads(origins.origin_of(model), weights))
     return weights

@@ -1,0 +1,67 @@
+"""vLLM's scheduler, with a prefix cache that tells steered blocks from others.
+
+Keys and values that were computed under a bias differ from plain ones, but vLLM hashes a block by
+its tokens alone. Here a block's hash also covers every span that biased a query up to its end. So
+blocks before the first biased query are shared with all, and later ones between equal biases.
+"""
+
+import copy
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from lapa2_ext.serving import biases
+
+
+class _SteeredHasher:
+    def __init__(self, request: Any, rows: biases.Rows, block_size: int) -> None:
+        self._stock: Callable[[Any], list[bytes]] = request._block_hasher
+        self._plain, self._rows, self._block_size = request.block_hashes, rows, block_size
+
+    def __call__(self, request: Any) -> list[bytes]:
+        """The hashes of the request's new blocks. vLLM's hasher goes on from its own last one."""
+        steered, request.block_hashes = request.block_hashes, self._plain
+        self._plain += self._stock(request)
+        request.block_hashes = steered
+        return [*map(self._hash, range(len(steered), len(self._plain)))]
+
+    def _hash(self, block: int) -> bytes:
+        plain: bytes = self._plain[block]
+        acting = biases.acting_before(self._rows, (block + 1) * self._block_size)
+        return hashlib.shake_256(plain + acting).digest(len(plain)) if acting else plain
+
+
+class _Guarded:
+    hash_block_size: int
+
+    def add_request(self, request: Any) -> None:
+        params = request.sampling_params
+        if by_prompt := biases.decode(params and params.extra_args):
+            digest = biases.digest_of(request.prompt_token_ids or ()) if len(by_prompt) > 1 else ""
+            rows = by_prompt.get(digest, next(iter(by_prompt.values())))
+            request.sampling_params = copy.copy(params)
+            request.sampling_params.extra_args = params.extra_args | {
+                biases.KEY: biases.encode({"": rows})
+            }
+            if request._block_hasher is not None:
+                request._block_hasher = _SteeredHasher(request, rows, self.hash_block_size)
+                request.block_hashes = []
+                request.update_block_hashes()
+        super().add_request(request)  # type: ignore[misc]
+
+
+class _Scheduler(_Guarded, Scheduler):  # type: ignore[misc]
+    pass
+
+
+class _AsyncScheduler(_Guarded, AsyncScheduler):  # type: ignore[misc]
+    pass
+
+
+def scheduler(vllm_config: Any, **arguments: Any) -> Any:
+    """In the place of a class, so that vLLM's choice between its two schedulers still holds."""
+    kind = _AsyncScheduler if vllm_config.scheduler_config.async_scheduling else _Scheduler
+    return kind(vllm_config=vllm_config, **arguments)

@@ -1,0 +1,111 @@
+"""One step of a continuous batch: its biases, worked out once, and each layer's attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lapa2_ext.control.heads import Role
+from lapa2_ext.ops import attention
+from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
+from lapa2_ext.ops.inputs import Inputs
+from lapa2_ext.serving import biases
+from lapa2_ext.serving.biases import MAX_FLOORS, MAX_SPANS, Column
+
+
+@dataclass(frozen=True)
+class Part:
+    """Consecutive requests that one call of the op serves."""
+
+    tokens: slice
+    slabs: int  # its requests if they decode; 1 if their queries are packed
+    arguments: dict[str, Tensor]
+
+    def attend(self, q: Tensor, out: Tensor, has_floors: bool, **of_layer: Any) -> None:
+        """`q` and `out` are the whole step's, [tokens, heads, size]."""
+        arguments: dict[str, Any] = self.arguments | of_layer
+        if not has_floors:
+            arguments.pop("floors", None)
+        if "gate_gains" not in arguments:
+            arguments.pop("gate_weights")
+        q, out = (x[self.tokens].unflatten(0, (self.slabs, -1)).transpose(1, 2) for x in (q, out))
+        out.copy_(attention.attend(Inputs(q, **arguments))[0])
+
+
+class Planner:
+    """A captured graph reads its arguments where they lay when it was captured. So those of a batch
+    that only decodes go to buffers that stay, in their largest form."""
+
+    def __init__(
+        self, most_requests: int, has_heads: bool, captures: bool, device: torch.device
+    ) -> None:
+        self._has_heads, self._buffers = has_heads, {}
+        if captures:
+            tokens = most_requests * MAX_DECODE_QUERIES
+            shapes = {
+                "bias": (MAX_SPANS,),
+                "floors": (MAX_FLOORS, 3),
+                "gate_inputs": (2,),
+                "gate_gains": (len(Role), MAX_SPANS),
+            }
+            self._buffers = {
+                x: torch.zeros(tokens, *y, device=device, dtype=torch.float32)
+                for x, y in shapes.items()
+            }
+            self._buffers["spans"] = torch.zeros(
+                most_requests, MAX_SPANS, 2, dtype=torch.int32, device=device
+            )
+
+    def plan(
+        self,
+        rows: biases.Rows,
+        starts: np.ndarray[Any, Any],
+        most_queries: int,
+        positions: Tensor,
+        query_start: Tensor,
+        kv_len: Tensor,
+        block_table: Tensor,
+    ) -> list[Part]:
+        """`rows` are the requests' spans, [requests, MAX_SPANS, columns], and `starts` is
+        the host's copy of `query_start`. A padded batch ends in requests with no query or key."""
+        requests, tokens = len(rows), len(positions)
+        only_decodes = most_queries <= MAX_DECODE_QUERIES and tokens == requests * most_queries
+        # vLLM puts the requests that decode first.
+        counts = np.diff(starts)
+        queries = most_queries if only_decodes else int(counts[0])
+        decoding = requests if only_decodes else int(np.cumprod(counts == queries).sum())
+        decoding *= 0 < queries <= MAX_DECODE_QUERIES
+
+        stays = only_decodes and bool(self._buffers)
+        used = (rows[..., [Column.STOP, Column.FLOOR]] != 0).any(axis=0).sum(axis=0)
+        # Few different counts, since Triton compiles for each.
+        n, floors = (MAX_SPANS, MAX_FLOORS) if stays else (-(-int(used[0]) // 4) * 4, int(used[1]))
+        has_heads = self._has_heads and (stays or bool(rows[..., Column.ROLE].any()))
+        table = torch.from_numpy(np.ascontiguousarray(rows[:, :n]))
+        table = table.pin_memory().to(kv_len.device, non_blocking=True) if kv_len.is_cuda else table
+        if only_decodes:
+            by_token = table.repeat_interleave(queries, dim=0) if queries > 1 else table
+        else:
+            token = torch.arange(tokens, dtype=query_start.dtype, device=kv_len.device)
+            by_token = table[torch.searchsorted(query_start[1:requests], token, right=True)]
+        own = biases.op_arguments(by_token, positions + 1, floors, has_heads)
+        own["spans"] = table[..., : Column.STOP + 1].int()
+        if stays:
+            own = {name: self._buffers[name][: len(x)].copy_(x) for name, x in own.items()}
+        by_request = {"spans": own.pop("spans"), "kv_len": kv_len, "block_table": block_table}
+
+        def part(some: slice, their: slice, slabs: int, **others: Tensor) -> Part:
+            others |= {name: x[their].unflatten(0, (slabs, -1)) for name, x in own.items()}
+            return Part(their, slabs, others | {name: x[some] for name, x in by_request.items()})
+
+        parts, border = [], decoding * queries
+        if decoding:
+            parts.append(part(slice(decoding), slice(border), decoding))
+        if decoding < requests and border < tokens:
+            packed = query_start[decoding : requests + 1] - border
+            parts.append(
+                part(slice(decoding, requests), slice(border, tokens), 1, query_start=packed)
+            )
+        return parts

@@ -1,0 +1,105 @@
+"""vLLM's real engine on a tiny model, against the eager oracle."""
+
+import os
+
+import pytest
+import vllm
+from support.serving import CASES, PLAIN, PROMPT, Served, default
+
+from lapa2_ext.serving import LLM, biases, scheduler
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the tests can look inside
+SMALL = {"dtype": "float32", "enforce_eager": True, "max_num_seqs": 8, "max_model_len": 160}
+SMALL |= {"kv_cache_memory_bytes": 2**20, "block_size": 16}
+
+
+def run(llm, served, cases, tokens=6, **options):
+    """Checks each case, and returns the outputs."""
+    options |= {"temperature": 0, "logprobs": 0, "max_tokens": tokens, "ignore_eos": True}
+    params = [
+        vllm.SamplingParams(
+            **options, extra_args=(x.settings is not None and {"lapa2": x.settings}) or None
+        )
+        for x in cases
+    ]
+    outputs = llm.generate([{"prompt_token_ids": PROMPT}] * len(cases), params, use_tqdm=False)
+    for case, output in zip(cases, outputs, strict=True):
+        (reply,) = output.outputs
+        log_p = [step[x].logprob for step, x in zip(reply.logprobs, reply.token_ids, strict=True)]
+        case.check(served, list(reply.token_ids), log_p)
+    return outputs
+
+
+def counted(llm, name):
+    return sum(x.value for x in llm.get_metrics() if x.name == f"vllm:{name}")
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    return Served.of("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def llm(served):
+    """Its prompts take three chunks, and its cache cannot hold a whole batch to the end."""
+    limits = {"max_num_batched_tokens": 40, "num_gpu_blocks_override": 20}
+    return LLM(served.folder, heads=served.heads, disable_log_stats=False, **SMALL, **limits)
+
+
+def test_a_mixed_batch_with_chunked_prefill_and_preemption(llm, served):
+    run(llm, served, CASES, tokens=30)
+    assert counted(llm, "num_preemptions") > 0
+
+
+def test_cached_blocks_are_shared_as_far_as_the_biases_agree(llm, served):
+    def cached(case):
+        return run(llm, served, [case], tokens=2)[0].num_cached_tokens
+
+    llm.reset_prefix_cache()
+    whole, before_the_bias = len(PROMPT) // 16 * 16, 32  # the system message ends at 42
+    assert cached(default(1, {})) == 0
+    assert cached(PLAIN) == before_the_bias
+    assert cached(default(1, {"boost": 1})) == whole
+    assert cached(default(2, {"boost": 2})) == before_the_bias
+    assert cached(PLAIN) == whole
+    assert cached(CASES[4]) == whole  # it leaves the prompt alone
+
+
+def test_without_the_guard_the_cache_leaks(llm, served, monkeypatch):
+    monkeypatch.setattr(scheduler.biases, "acting_before", lambda rows, end: b"")
+    llm.reset_prefix_cache()
+    run(llm, served, [default(1, {})], tokens=2)
+    with pytest.raises(AssertionError, match="not close"):
+        run(llm, served, [PLAIN], tokens=2)
+    llm.reset_prefix_cache()
+
+
+@pytest.mark.parametrize(
+    ("extra_args", "message"),
+    [
+        ({"lapa2": {"spans": ["xyz"]}}, "'xyz' was not found"),
+        ({"lapa2": {"guidance": 1}}, "guidance cannot run in vLLM"),
+        ({biases.KEY: "[1]"}, "malformed"),
+    ],
+)
+def test_bad_settings_raise_and_leave_the_engine_whole(llm, served, extra_args, message):
+    params = [vllm.SamplingParams(), vllm.SamplingParams(extra_args=extra_args)]
+    with pytest.raises((ValueError, vllm.exceptions.VLLMValidationError), match=message):
+        llm.generate([{"prompt_token_ids": PROMPT}] * 2, params)
+    run(llm, served, [PLAIN], tokens=2)
+
+
+def test_ngram_speculation_on_a_model_with_windows(tmp_path):
+    served = Served.of("gemma2", tmp_path, sliding_window=80)
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    drafts["prompt_lookup_max"] = 2
+    llm = LLM(
+        served.folder,
+        heads=served.heads,
+        speculative_config=drafts,
+        disable_log_stats=False,
+        **SMALL,
+    )
+    run(llm, served, CASES, tokens=24)
+    accepted = counted(llm, "spec_decode_num_accepted_tokens")
+    assert 0 < accepted < counted(llm, "spec_decode_num_draft_tokens")
