@@ -3,6 +3,7 @@ project(lapa2_ext LANGUAGES CXX)
 
 option(LAPA2_CUDA "Compile the CUDA kernels if nvcc is found" ON)
 option(LAPA2_TESTS "Build the C++ tests and benchmarks" ON)
+option(LAPA2_SANITIZERS "Run the C++ tests under ASan and UBSan" ON)
 option(LAPA2_EXTENSION "Build lapa2_ext._C, which needs torch and pybind11" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -13,7 +13,7 @@ PIP := $(BIN)/python -m pip install --quiet
 CPP := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 EXTENSION := $(filter csrc/kernels/% csrc/bindings/%,$(CPP)) $(shell find csrc/kernels csrc/bindings -name CMakeLists.txt)
 
-.PHONY: demo serve-demo test lint ctest pytest wheel test-vllm test-oldest format
+.PHONY: demo serve-demo test lint ctest pytest wheel test-vllm test-arm test-oldest format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -52,6 +52,15 @@ wheel: $(VENV)/.tools
 
 test-vllm: $(VLLM)/.installed
 	$(VLLM)/bin/python -m pytest python_tests/serving/live
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. Sanitizers do not run under qemu.
+test-arm:
+	cmake -S . -B build/arm -G Ninja -DLAPA2_CUDA=OFF -DLAPA2_SANITIZERS=OFF \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	  "-DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64;-cpu;max;-L;/usr/aarch64-linux-gnu"
+	cmake --build build/arm --target cpu_attention cpu_linear
+	ctest --test-dir build/arm -R '^cpu' --parallel 2 --output-on-failure
 
 test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest TORCH=torch==2.11.0 PINS=transformers==5.17.0

@@ -22,10 +22,12 @@ function(add_emulated_kernels target)
 endfunction()
 
 add_library(sanitized INTERFACE)
-target_compile_definitions(sanitized INTERFACE LAPA2_SANITIZED)
-target_compile_options(sanitized INTERFACE
-  -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-target_link_options(sanitized INTERFACE -fsanitize=address,undefined)
+if(LAPA2_SANITIZERS)
+  target_compile_definitions(sanitized INTERFACE LAPA2_SANITIZED)
+  target_compile_options(sanitized INTERFACE
+    -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(sanitized INTERFACE -fsanitize=address,undefined)
+endif()
 
 add_executable(test_plan test_plan.cpp)
 target_include_directories(test_plan PRIVATE ${kernels})

@@ -1,11 +1,15 @@
 """Runs vLLM's GPU wheel on a CPU: the real engine, scheduler, cache, model runner and server, with
 vLLM's Triton kernels in Triton's interpreter. That is slow, and is for tests and the demo alone."""
 
+import logging
 import os
 
 # Triton reads these when it is first imported, so the environment imports this file at start-up.
 # With no visible device, vLLM keeps Triton although that has no driver.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", VLLM_NO_USAGE_STATS="1")
+os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # or each rank would need a NUMA node
+# It prints a traceback for the video decoder, which a text model does without.
+logging.getLogger("vllm.utils.import_utils").addFilter(lambda x: "torchcodec" not in x.getMessage())
 
 
 def platform() -> str:
