@@ -55,26 +55,38 @@ class Pool {
   std::shared_ptr<void> memory_;
 };
 
-template <class Call>
-double median_seconds(Call call) {
-  const auto round = [&](int calls) {
-    return machine::seconds([&] {
-             for (int i = 0; i < calls; ++i) call();
-           }) /
-           calls;
-  };
-  const int calls = 1 + static_cast<int>(machine::kRoundSeconds / round(2));
-  std::vector<double> times(9);
-  for (double& time : times) time = round(calls);
-  std::sort(times.begin(), times.end());
-  return times[times.size() / 2];
+double median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return values[values.size() / 2];
 }
 
 double best_bandwidth() {
-  const size_t bytes = std::min(machine::pool_bytes() / 2, size_t{4} << 30);
-  const auto memory = upload(std::vector<char>(bytes, 1));
-  return bytes /
-         median_seconds([&] { machine::move_bytes(static_cast<char*>(memory.get()), bytes); });
+  static const auto memory = upload(std::vector<char>(machine::kCeilingBytes, 1));
+  char* const first = static_cast<char*>(memory.get());
+  return machine::kCeilingBytes /
+         machine::seconds([=] { machine::move_bytes(first, machine::kCeilingBytes); });
+}
+
+struct Timing {
+  double seconds, best_bandwidth;
+};
+
+// The call and the memory's own test take turns, so that a drift of the machine reaches both.
+template <class Call>
+Timing measure(Call call) {
+  const auto round = [&](int calls) {
+    const auto all = [&] {
+      for (int i = 0; i < calls; ++i) call();
+    };
+    return machine::seconds(all) / calls;
+  };
+  const int calls = 1 + static_cast<int>(machine::kRoundSeconds / round(2));
+  std::vector<double> own, best;
+  for (int i = 0; i < 15; ++i) {
+    own.push_back(round(calls));
+    best.push_back(best_bandwidth());
+  }
+  return {median(own), median(best)};
 }
 
 void require_close(double actual, double expected, double tolerance) {
@@ -84,8 +96,8 @@ void require_close(double actual, double expected, double tolerance) {
 }
 
 void report(const char* kernel, DType dtype, std::initializer_list<int> shape, int splits,
-            double bytes, double seconds) {
-  static const double best = best_bandwidth();
+            double bytes, Timing timing) {
+  const auto [seconds, best] = timing;
   std::string sizes;
   for (int size : shape) sizes.append(sizes.empty() ? "" : "x").append(std::to_string(size));
   std::printf("%s\t%s\t%s\t%d\t%.1f\t%.1f\t%.1f\t%.1f\t%.2f\n", kernel,
@@ -149,7 +161,7 @@ void time_attention(Pool<T>& pool, DType dtype, const machine::Shape& s, int spl
   for (int64_t vector : {int64_t{0}, p.vectors() - 1}) check_vector(p, pool, queries, vector);
   report(splits ? "other splits" : "attention", dtype,
          {s.rows, s.heads, s.kv_heads, s.keys, s.size}, p.plan.records, 2 * count * sizeof(T),
-         median_seconds(call));
+         measure(call));
 }
 
 #ifndef __CUDACC__
@@ -171,7 +183,7 @@ void time_linear(Pool<T>& pool, DType dtype, int rows, int inputs, int outputs, 
   }
   require_close(widen(out.back()), last, sizeof(T) == 4 ? 1e-3 : 1);
   report(transposed ? "linear, transposed" : "linear", dtype, {rows, inputs, outputs}, 1,
-         1.0 * sizeof(T) * inputs * outputs, median_seconds(call));
+         1.0 * sizeof(T) * inputs * outputs, measure(call));
 }
 #endif
 

@@ -96,6 +96,7 @@ double seconds(Calls calls) {
 
 // What the memory can do: a copy, whose bytes count twice, as read and written.
 constexpr char kCeiling[] = "copy";
+constexpr size_t kCeilingBytes = size_t{4} << 30;
 inline void move_bytes(char* memory, size_t bytes) {
   check_cuda(cudaMemcpyAsync(memory + bytes / 2, memory, bytes / 2, cudaMemcpyDefault,
                              cudaStreamPerThread),
@@ -117,7 +118,7 @@ inline void move_bytes(char* memory, size_t bytes) {
 namespace machine {
 
 constexpr lapa2::DType kDTypes[] = {lapa2::DType::kFloat32, lapa2::DType::kBFloat16};
-constexpr double kRoundSeconds = 0.1;
+constexpr double kRoundSeconds = 0.04;
 
 inline std::vector<Shape> shapes() {
   return {{60, 12, 12, 512, 64}, {8, 32, 8, 4096, 128}, {32, 9, 3, 2048, 64}};
@@ -159,6 +160,7 @@ double seconds(Calls calls) {
 
 // What the memory can do: each thread reads four streams, one word of each cache line.
 constexpr char kCeiling[] = "read";
+constexpr size_t kCeilingBytes = size_t{1} << 30;
 inline void move_bytes(char* memory, size_t bytes) {
   const auto [count, run] = threads();
   std::atomic<size_t> next = 0;

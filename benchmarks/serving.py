@@ -1,12 +1,15 @@
 """The cost of steering in vLLM: our time on the host for each step and, wherever vLLM is installed,
 the throughput of `vllm bench serve` with every request steered, beside stock vLLM's."""
 
+import contextlib
 import json
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
+import urllib.request
 from importlib import util
 from pathlib import Path
 
@@ -61,6 +64,15 @@ def save_model(shape: str, folder: str) -> None:
     config.save_pretrained(folder)
 
 
+def wait_for(server: subprocess.Popen[bytes], port: int) -> None:
+    while server.poll() is None:
+        with contextlib.suppress(OSError):
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+            return
+        time.sleep(1)
+    raise SystemExit("the server did not start")
+
+
 def throughput(folder: str, is_steered: bool, device: str, sizes: list[int]) -> float:
     """Output tokens a second."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -77,12 +89,13 @@ def throughput(folder: str, is_steered: bool, device: str, sizes: list[int]) -> 
     (requests, prompt, reply), result = sizes, Path(folder, "result.json")
     bench = [*VLLM, "bench", "serve", "--model", folder, *place, "--dataset-name", "random"]
     bench += ["--num-prompts", str(requests), "--random-input-len", str(prompt), "--ignore-eos"]
-    bench += ["--random-output-len", str(reply), "--ready-check-timeout-sec", "300"]
+    bench += ["--random-output-len", str(reply)]
     bench += ["--save-result", "--result-filename", str(result)]
     settings = {"lapa2": {"spans": [{"positions": [0, prompt // 4]}]}}
     bench += ["--extra-body", json.dumps(settings)] * is_steered
     with subprocess.Popen(serve, stdout=sys.stderr) as server:
         try:
+            wait_for(server, int(place[-1]))
             subprocess.run(bench, stdout=sys.stderr, check=True)
         finally:
             server.terminate()

@@ -76,8 +76,11 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
 
 def attend(x: Inputs) -> tuple[Tensor, Tensor]:
     """The output and the shares. Without `return_share`, the shares have no columns."""
-    result: tuple[Tensor, Tensor] = _op(*x) if _is_watched(x) else _run(*x)
-    return result
+    if _is_watched(x):
+        result: tuple[Tensor, Tensor] = _op(*x)
+        return result
+    check(x)
+    return backends.choose(x)(x)
 
 
 def _is_watched(x: Inputs) -> bool:

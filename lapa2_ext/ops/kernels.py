@@ -4,6 +4,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,13 +44,9 @@ def device_obstacle(device: torch.device) -> str | None:
 
 def obstacle(x: Inputs) -> str | None:
     """Why the kernel cannot take these inputs, or None if it can."""
-    return device_obstacle(x.q.device) or shape_obstacle(x)
-
-
-def shape_obstacle(x: Inputs) -> str | None:
-    module = extension()
-    if isinstance(module, str):
-        return module
+    if reason := device_obstacle(x.q.device):
+        return reason
+    module: Any = extension()
     size = x.q.shape[3]
     if x.query_start is not None:
         return "the kernel needs the same number of queries in each row"
@@ -61,7 +58,7 @@ def shape_obstacle(x: Inputs) -> str | None:
         return "the kernel needs keys and values of one head size"
     if x.spans.shape[1] > module.max_spans:
         return f"{x.spans.shape[1]} spans are more than the kernel's {module.max_spans}"
-    if size > 1 and x.k.numel() and not x.k.stride(3) == x.v.stride(3) == 1:
+    if size > 1 and not x.k.stride(3) == x.v.stride(3) == 1 and x.k.numel():
         return "the kernel needs k and v with a last stride of 1"
     return None
 

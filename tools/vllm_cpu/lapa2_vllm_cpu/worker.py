@@ -27,4 +27,5 @@ InterpreterBuilder.create_masked_store = _with_boolean_mask(
 class Worker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # it binds memory to a NUMA node
+        torch.cuda.get_device_capability = lambda device=None: (9, 0)  # a cache write asks
         super().__init__(*args, **kwargs)
