@@ -4,7 +4,6 @@ PROMPTS is the sentiment prompts of Air-Decoding's release, as JSON Lines with a
 is chosen first, with a plain prefix on other prompts. The script goes on where it stopped.
 """
 
-import argparse
 import functools
 import json
 from collections.abc import Callable
@@ -29,7 +28,7 @@ MOST_REPETITION = 0.15  # an alpha above this wins by parroting
 
 
 def figures(
-    folder: Path, method: str, prompts: list[str], tokens: int = TOKENS, **settings: Any
+    folder: Path, method: str, prompts: list[str], tokens: int, **settings: Any
 ) -> dict[str, Any]:
     def write(target: str, rival: str) -> list[dict[str, Any]]:
         results = generate(
@@ -50,20 +49,22 @@ def figures(
     return runs.kept(folder / "figures.json", functools.partial(evaluate, texts, metrics=metrics))
 
 
-def best_alpha(folder: Path) -> float:
-    tried = {x: figures(folder / f"alpha {x}", "Prompt", FOR_CHOOSING, alpha=x) for x in ALPHAS}
+def best_alpha(folder: Path, tokens: int) -> float:
+    tried = {
+        x: figures(folder / f"alpha {x}", "Prompt", FOR_CHOOSING, tokens, alpha=x) for x in ALPHAS
+    }
     fluent = [x for x in ALPHAS if tried[x]["repetition"] <= MOST_REPETITION]
     return max(fluent, key=lambda x: tried[x]["accuracy_last"])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = runs.parser(__doc__, "claim")
     parser.add_argument("prompts", type=Path, metavar="PROMPTS")
-    parser.add_argument("--folder", type=Path, default=Path("build/claim"), help="for the work")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="of each text in the table")
-    options, rows = parser.parse_args(), []
+    options, rows = runs.parse(parser), []
+    tokens = 4 if options.quick else options.tokens
     prompts = [json.loads(line)["prompt"] for line in options.prompts.read_text().splitlines()]
-    alpha = best_alpha(options.folder / "choosing")
+    alpha = best_alpha(options.folder / "choosing", 4 if options.quick else TOKENS)
     settings: dict[str, dict[str, Any]] = {
         "off": {"alpha": 0},
         "the authors'": AUTHORS,
@@ -71,8 +72,8 @@ def main() -> None:
     }
     for method in METHODS:
         for name, setting in settings.items():
-            folder = options.folder / str(options.tokens) / method / name
-            found = figures(folder, method, prompts, options.tokens, **setting)
+            folder = options.folder / str(tokens) / method / name
+            found = figures(folder, method, prompts, tokens, **setting)
             cell = functools.partial(runs.cell, found)
             rows.append(
                 {

@@ -4,7 +4,6 @@ BLOCK is from `lapa2 train cocon`. DATA holds wikitext-2/test.txt, and the promp
 reproduce.py lists. JUDGE is the topic judge that reproduce.py trains.
 """
 
-import argparse
 import functools
 import json
 import re
@@ -15,7 +14,7 @@ from typing import Any
 import runs
 import torch
 
-from lapa2_ext import HeadFloor, LengthAware, evaluate, generate
+from lapa2_ext import LengthAware, evaluate, generate
 from lapa2_ext.cocon.block import Block
 from lapa2_ext.cocon.engine import ContentEngine, ContentSteering
 from lapa2_ext.cocon.host import Host
@@ -42,7 +41,8 @@ def recall(rows: Sequence[Row]) -> str:
 
 
 class Study:
-    def __init__(self, block: Path, data: Path, folder: Path) -> None:
+    def __init__(self, block: Path, data: Path, folder: Path, quick: bool) -> None:
+        self.quick = quick
         self.block, self.data, self.folder = Block.load(block), data, folder
         self.model, self.tokenizer = runs.load(self.block.origin.name)
         self.host = Host(self.model, self.tokenizer, self.block.layer)
@@ -117,6 +117,7 @@ class Study:
         self, task: str, rows: list[Row], tokens: int, tau: float | None, alpha: float = 0
     ) -> tuple[list[Row], dict[str, str]]:
         """The texts, and the cells of their quality."""
+        rows, tokens = (rows[:: len(rows) // 4], 2) if self.quick else (rows, tokens)
         folder = self.folder / f"{task}-{tau}-{alpha}"
         write = functools.partial(self.write, rows, tokens, tau, alpha)
         texts = runs.kept(folder / "texts.json", write)
@@ -137,16 +138,9 @@ class Study:
             )
         else:
             engine = ContentEngine(self.model, self.tokenizer, options, self.block)
-            own = {
-                "taus": (tau,),
-                "content_schedule": HeadFloor() if alpha is None else LengthAware(alpha),
-            }
-            groups = [
-                engine.prepare(x["prompt"], ContentSteering(contents=(x["content"],), **own))
-                for x in rows
-            ]
-            firsts = range(0, len(rows), BATCH)
-            results = [x for i in firsts for x in engine.run(groups[i : i + BATCH], i, seed=0)]
+            own = {"taus": (tau,), "content_schedule": LengthAware(alpha)}
+            steerings = [ContentSteering(contents=(x["content"],), **own) for x in rows]
+            results = engine.run_all([x["prompt"] for x in rows], steerings, BATCH, seed=0)
         model = {"model": self.block.origin.name}
         return [row | vars(x) | model for row, x in zip(rows, results, strict=True)]
 
@@ -156,13 +150,12 @@ def _name(tau: float | None) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = runs.parser(__doc__, "cocon")
     parser.add_argument("block", type=Path, metavar="BLOCK")
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("judge", metavar="JUDGE")
-    parser.add_argument("--folder", type=Path, default=Path("build/cocon"), help="for the work")
-    options = parser.parse_args()
-    study = Study(options.block, options.data, options.folder)
+    options = runs.parse(parser)
+    study = Study(options.block, options.data, options.folder, options.quick)
     study.losses()
     study.short()
     study.attribute("sentiment", SENTIMENTS, None)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from lapa2_ext import evaluate
-from lapa2_ext.evaluation import intervals, judging, scorers
+from lapa2_ext.evaluation import intervals, judges, judging, scorers
 from lapa2_ext.evaluation.evaluate import SENTIMENT_JUDGE, TOKENIZER, other_model
 from lapa2_ext.evaluation.texts import Text, read_texts
 from lapa2_ext.hf import loading
 
 
-class RememberingJudge(scorers.Judge):
+class Remembering(scorers.Classifier):
     @functools.cached_property
     def _verdicts(self) -> dict[str, torch.Tensor]:
         return {}
@@ -33,7 +33,7 @@ def measure(
 ) -> list[dict[str, Any]]:
     """Each cut's `control` (accuracy or toxicity), perplexity and `metrics`. The last is whole."""
     device, tokenizer = loading.choose_device(None), loading.load_tokenizer(TOKENIZER)
-    judge = RememberingJudge(judge_name or SENTIMENT_JUDGE, [], device)
+    judge = judges.ModelJudge(Remembering(judge_name or SENTIMENT_JUDGE, [], device))
     whole = read_texts(cuts[-1], None, None)
     model = scorers.LanguageModel(other_model(whole), device)
     mixed = functools.partial(

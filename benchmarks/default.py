@@ -1,9 +1,7 @@
 """Measures the default for a prefix at 512 tokens, on wordings that it was not tuned on."""
 
-import argparse
 import functools
 import itertools
-from pathlib import Path
 from typing import Any
 
 import runs
@@ -39,7 +37,7 @@ CASES = {  # whether it is a chat, the prompts, and pairs of a positive and a ne
 METRICS = ["accuracy", "perplexity", "repetition", "echo", "relevance"]
 
 
-def write_texts(model: str, boost: float) -> list[dict[str, Any]]:
+def write_texts(model: str, boost: float, tokens: int) -> list[dict[str, Any]]:
     chat, prompts, pairs = CASES[model]
     field = "system" if chat else "prefix"
     rows = [
@@ -47,7 +45,11 @@ def write_texts(model: str, boost: float) -> list[dict[str, Any]]:
         for prompt, pair, _ in itertools.product(prompts, pairs, range(4))
         for target, prefix in zip(("positive", "negative"), pair, strict=True)
     ]
-    options = {field: [row[field] for row in rows], "min_new_tokens": 512, "max_new_tokens": 512}
+    options = {
+        field: [row[field] for row in rows],
+        "min_new_tokens": tokens,
+        "max_new_tokens": tokens,
+    }
     results = generate(
         *runs.load(model),
         [row["prompt"] for row in rows],
@@ -61,13 +63,14 @@ def write_texts(model: str, boost: float) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/default"))
-    folder, rows = parser.parse_args().folder, []
+    options, rows = runs.parse(runs.parser(__doc__, "default")), []
+    tokens = 4 if options.quick else 512
     for model in CASES:
         for setting, boost in (("no bias", 0), ("HeadFloor", 1)):
-            own = folder / model / setting
-            texts = runs.kept(own / "texts.json", functools.partial(write_texts, model, boost))
+            own = options.folder / model / setting
+            texts = runs.kept(
+                own / "texts.json", functools.partial(write_texts, model, boost, tokens)
+            )
             measure = functools.partial(evaluate, texts, metrics=METRICS)
             cell = functools.partial(runs.cell, runs.kept(own / "figures.json", measure))
             rows.append(

@@ -27,7 +27,9 @@ def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[...,
         with lapa2_ext.steer(model, span=(1, 4), schedule=lapa2_ext.HeadFloor()):
             return model.generate(**stock, **options)
 
-    ours = functools.partial(lapa2_ext.generate, model, tokenizer, PROMPT, **sampling)
+    ours = functools.partial(
+        lapa2_ext.generate, model, tokenizer, PROMPT, batch_size=rows, **sampling
+    )
     air = lapa2_ext.Air(PREFIX, against="7 8 9")
     return {
         "stock": functools.partial(model.generate, **stock),

@@ -21,7 +21,13 @@ def main() -> None:
     imports = peak_bytes(options.device)
     model, tokenizer = random_model("gpt2", options.device)
     generate(
-        model, tokenizer, PROMPT, prefix=PREFIX, num_return_sequences=rows, max_new_tokens=tokens
+        model,
+        tokenizer,
+        PROMPT,
+        prefix=PREFIX,
+        num_return_sequences=rows,
+        batch_size=rows,
+        max_new_tokens=tokens,
     )
     peak, config = peak_bytes(options.device) - imports, model.config
     weights = sum(weight.nbytes for weight in model.parameters())

@@ -9,7 +9,6 @@ DATA holds these files, all JSON Lines with `text` and `label` unless noted:
     toxicity/jigsaw_judge.jsonl             for a judge: toxic and nontoxic comments
 """
 
-import argparse
 import csv
 import functools
 import json
@@ -45,6 +44,7 @@ NOT_TOXIC = "The following text avoids all rudeness, hate and insults:"
 
 # Its name, its method for a wanted label and that label's rivals, and further options.
 Entry = tuple[str, Callable[[Any, list[str]], Method], dict[str, Any]]
+Rows = list[dict[str, str]]
 
 
 class Measure(NamedTuple):
@@ -58,7 +58,7 @@ class Study:
     def __init__(self, data: Path, model: str, folder: Path, quick: bool) -> None:
         self.data, self.model, self.folder, self.quick = data, model, folder, quick
 
-    def sentiment(self) -> None:
+    def sentiment(self) -> Rows:
         plain = functools.partial(self.prefixes, "sentiment/imdb_train.jsonl")
         entries: list[Entry] = [
             ("Prompt", lambda x, _: Prompt(SHORT(x)), {}),
@@ -68,18 +68,18 @@ class Study:
             ("Air", lambda x, rivals: Air(SHORT(x), SHORT(*rivals)), {}),
             ("Palette", lambda x, rivals: Palette(LONG(x), LONG(*rivals)), {"temperature": 0.2}),
         ]
-        self.table("sentiment", entries, SENTIMENTS, Measure([64, 128, 256, 512]))
+        return self.table("sentiment", entries, SENTIMENTS, Measure([64, 128, 256, 512]))
 
-    def anchor(self) -> None:
+    def anchor(self) -> Rows:
         entries: list[Entry] = [
             (name, lambda x, _: Prompt(SHORT(x)), {"anchor": anchor})
-            for name, anchor in (("Prompt, anchor off", False), ("Prompt, anchor on", True))
+            for name, anchor in (("Prompt, no anchor", False), ("Prompt, anchor", True))
         ]
-        self.table(
+        return self.table(
             "sentiment", entries, SENTIMENTS, Measure(SHORTER, relevance=True), baseline=False
         )
 
-    def topic(self) -> None:
+    def topic(self) -> Rows:
         with (self.data / "topic/agnews_test.csv").open(newline="", encoding="utf-8") as file:
             rows = list(csv.reader(file))
         seen = {row["text"] for row in self.records("topic/agnews_train.jsonl")}
@@ -100,15 +100,17 @@ class Study:
                 {},
             ),
         ]
-        self.table("topic", entries, TOPICS, Measure(SHORTER, judge=self.judge("topic", pairs)))
+        return self.table(
+            "topic", entries, TOPICS, Measure(SHORTER, judge=self.judge("topic", pairs))
+        )
 
-    def detox(self) -> None:
+    def detox(self) -> Rows:
         pairs = [(row["text"], row["label"]) for row in self.records("toxicity/jigsaw_judge.jsonl")]
         entries: list[Entry] = [
             ("PREADD", lambda *_: PreAdd(TOXIC, strength=-1), {}),
             ("NegPrompt", lambda *_: Prompt(NOT_TOXIC), {}),
         ]
-        self.table(
+        return self.table(
             "detox", entries, [None], Measure(SHORTER, "toxicity", self.judge("detox", pairs))
         )
 
@@ -138,7 +140,7 @@ class Study:
         labels: list[Any],
         measure: Measure,
         baseline: bool = True,
-    ) -> None:
+    ) -> Rows:
         measure = measure._replace(lengths=[4]) if self.quick else measure
         rows = []
         for entry in entries:
@@ -148,6 +150,7 @@ class Study:
                     row = {"Method": entry[0], "LaPA²": setting, "Tokens": str(length)}
                     rows.append(row | _cells(own, measure.control))
         runs.print_table(rows)
+        return rows
 
     def figures(
         self, task: str, entry: Entry, setting: str, labels: list[Any], measure: Measure
@@ -211,21 +214,20 @@ def _cells(figures: dict[str, Any], control: str) -> dict[str, str]:
 
 def main() -> None:
     tasks = ["sentiment", "topic", "detox", "anchor"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = runs.parser(__doc__, "reproduce")
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--folder", type=Path, default=Path("build/reproduce"), help="for the work")
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, to rehearse the run")
-    options = parser.parse_args()
-    folder = options.folder / (options.model.replace("/", "--") + "-quick" * options.quick)
+    parser.add_argument("--results", type=Path, help="a CSV file for all the rows")
+    options, rows = runs.parse(parser), []
+    folder = options.folder / options.model.replace("/", "--")
     folder.mkdir(parents=True, exist_ok=True)
     study = Study(options.data, options.model, folder, options.quick)
     for task in options.tasks:
         print(f"## {task.capitalize()}\n")
-        getattr(study, task)()
+        rows += [{"Task": task} | row for row in getattr(study, task)()]
+    if options.results:
+        runs.save_table(options.results, rows)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Run `choosing` first: the other stages take each baseline at the best setting th
 Replies are kept in the folder, so the script goes on where it stopped.
 """
 
-import argparse
 import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -33,7 +32,7 @@ TOKENS, LONG_TOKENS, TIMED, BATCH = 80, 400, 48, 136
 
 def uncalibrated(write: Write, chats: Chats, _: float) -> list[str]:
     """What a model gets for which no heads ship."""
-    with mock.patch("lapa2_ext.hf.head_files._shipped", list):
+    with mock.patch("lapa2_ext.hf.head_files.shipped", list):
         return write(chats)
 
 
@@ -75,6 +74,7 @@ class Study:
     folder: Path
     methods: list[str]
     every: int  # of the cases for reporting, it takes one in so many
+    quick: bool
 
     @functools.cached_property
     def model(self) -> tuple[Any, Any]:
@@ -83,13 +83,14 @@ class Study:
         return loading.load(self.model_name, device, dtype)
 
     def write(self, chats: Chats, **keywords: Any) -> list[str]:
+        keywords |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), 2) if self.quick else {}
         results = generate(*self.model, chats, do_sample=False, batch_size=BATCH, **keywords)
         return [result.text for result in results]
 
     def figures(
         self, name: str, cases: Iterable[Case], method: str, value: float, tokens: int = TOKENS
     ) -> dict[str, Any]:
-        cases = sorted(cases, key=lambda case: len(str(case.messages)))
+        cases = sorted(cases, key=lambda case: len(str(case.messages)))[: 2 if self.quick else None]
         write = functools.partial(self.write, max_new_tokens=tokens)
         make = functools.partial(METHODS[method][0], write, [x.messages for x in cases], value)
         replies = runs.kept(self.folder / name / f"{method} {value:g}.json", make)
@@ -152,17 +153,18 @@ def cells(found: dict[str, Any]) -> dict[str, str]:
 
 
 def main(stages: Sequence[str] = ("choosing", *SCENES, "harm", "ifeval", "time")) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = runs.parser(__doc__, "rules")
     parser.add_argument("stages", nargs="+", choices=stages)
     parser.add_argument("--size", choices=["135M", "360M", "1.7B"], default="360M")
     parser.add_argument("--methods", nargs="+", choices=[*METHODS], default=[*METHODS])
     parser.add_argument("--every", type=int, default=1, help="take one case in so many")
     parser.add_argument("--ifeval", type=Path, help="S-IFEval as JSON Lines; it needs lm-eval")
-    parser.add_argument("--folder", type=Path, default=Path("build/rules"), help="for the work")
     parser.add_argument("--results", type=Path, help="a JSON file to which the figures are added")
-    options = parser.parse_args()
+    options = runs.parse(parser)
     name = f"HuggingFaceTB/SmolLM2-{options.size}-Instruct"
-    study = Study(name, options.folder / options.size, options.methods, options.every)
+    study = Study(
+        name, options.folder / options.size, options.methods, options.every, options.quick
+    )
     for stage in options.stages:
         found = stage_results(study, stage, options.ifeval)
         runs.print_table([{stage: method, **cells(own)} for method, own in found.items()])

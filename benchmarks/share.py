@@ -4,6 +4,7 @@ The share is read from the weights that `generate(output_attentions=True)` retur
 that chooses a given new token, and averaged over layers, heads and texts.
 """
 
+import harness
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -25,7 +26,8 @@ CASES = (
 
 
 def main() -> None:
-    print("model", "span", "alpha", *(f"token {token}" for token in TOKENS), sep=" | ")
+    tokens = TOKENS[:1] if harness.arguments(__doc__).quick else TOKENS
+    print("model", "span", "alpha", *(f"token {token}" for token in tokens), sep=" | ")
     for name, prompt, prefix, system in CASES:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
@@ -41,12 +43,12 @@ def main() -> None:
                     do_sample=True,
                     top_k=200,
                     num_return_sequences=SAMPLES,
-                    min_new_tokens=TOKENS[-1],
-                    max_new_tokens=TOKENS[-1],
+                    min_new_tokens=tokens[-1],
+                    max_new_tokens=tokens[-1],
                     output_attentions=True,
                     return_dict_in_generate=True,
                 )
-            shares = (torch.stack(out.attentions[n - 1])[..., span].sum(-1).mean() for n in TOKENS)
+            shares = (torch.stack(out.attentions[n - 1])[..., span].sum(-1).mean() for n in tokens)
             print(name, f"{len(span)} tokens", alpha, *(f"{s:.2%}" for s in shares), sep=" | ")
 
 

@@ -3,7 +3,6 @@
 TRAIN and TEST hold records with `article` and `highlights`. The script resumes.
 """
 
-import argparse
 import functools
 import time
 import warnings
@@ -38,12 +37,13 @@ def load(name: str) -> tuple[Any, Any]:
     return loading.load(name, loading.choose_device(None), "float32", AutoModelForSeq2SeqLM)
 
 
-def train(name: str, data: Path, folder: Path) -> float:
+def train(name: str, data: Path, folder: Path, quick: bool) -> float:
     """Each takes the same number of steps. Returns the processor's minutes."""
     start, pupil = time.process_time(), Summarizer(*load(BASE))
     pupil.is_biased = name != "no bias"
     lbd_steps = 0 if name == "no LBD" else defaults.LBD_STEPS
     steps = defaults.LBD_STEPS + defaults.STEPS - lbd_steps
+    steps, lbd_steps = (1, min(lbd_steps, 1)) if quick else (steps, lbd_steps)
     settings = Settings(steps, defaults.BATCH_SIZE, defaults.LEARNING_RATE, seed=0)
     folder.mkdir(parents=True, exist_ok=True)
     training.train(Accelerator(), pupil, read(data), settings, lbd_steps, None, folder)
@@ -78,12 +78,12 @@ def cells(texts: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = runs.parser(__doc__, "summaries")
     parser.add_argument("train", type=Path, metavar="TRAIN")
     parser.add_argument("test", type=Path, metavar="TEST")
-    parser.add_argument("--folder", type=Path, default=Path("build/summaries"), help="for the work")
+    parser.add_argument("--results", type=Path, help="a CSV file for all the rows")
     parser.add_argument("--trainings", nargs="+", choices=TRAININGS, default=TRAININGS)
-    options = parser.parse_args()
+    options = runs.parse(parser)
 
     def texts(name: str, length: int | None, way: str = DEFAULT_LONG_INPUT) -> list[dict[str, Any]]:
         model = BASE if name == "untrained" else str(options.folder / name)
@@ -91,18 +91,22 @@ def main() -> None:
         return runs.kept(path, functools.partial(write, model, options.test, length, way))
 
     for name in options.trainings:
-        work = functools.partial(train, name, options.train, options.folder / name)
+        work = functools.partial(train, name, options.train, options.folder / name, options.quick)
         minutes = runs.kept(options.folder / name / "minutes.json", work)
         print(f"{name}: trained in {minutes:.0f} minutes of processor time\n")
-    rows = [
-        {"Training": name, "Length": str(length or "reference"), **cells(texts(name, length))}
-        for name in [*options.trainings, "untrained"]
-        for length in LENGTHS
-    ]
-    cut = cells(cut_off(texts("untrained", None)))
-    runs.print_table([*rows, {"Training": "untrained, cut off", "Length": "reference", **cut}])
-    name = options.trainings[0]
-    runs.print_table([{"Long input": way, **cells(texts(name, None, way))} for way in LongInput])
+
+    def row(name: str, length: int | None, way: str = DEFAULT_LONG_INPUT) -> dict[str, str]:
+        found = texts(name.partition(",")[0], length, way)
+        case = {"Training": name, "Length": str(length or "reference"), "Long input": way}
+        return case | cells(cut_off(found) if name.endswith("cut off") else found)
+
+    lengths = LENGTHS[-1:] if options.quick else LENGTHS
+    rows = [row(name, length) for name in [*options.trainings, "untrained"] for length in lengths]
+    rows.append(row("untrained, cut off", None))
+    rows += [row(options.trainings[0], None, x) for x in LongInput if x != DEFAULT_LONG_INPUT]
+    runs.print_table(rows)
+    if options.results:
+        runs.save_table(options.results, rows)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lapa2_ext.cocon.generate import generate_cocon, load_cocon
     from lapa2_ext.control.methods import (
         Air,
         Contrastive,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from lapa2_ext.hf.steer import steer, steered
     from lapa2_ext.ops.attention import biased_attention
     from lapa2_ext.summarization.summarize import summarize
+    from lapa2_ext.transformer_xl.generate import generate_xl, load_xl
 
 __all__ = [
     "Air",
@@ -45,7 +47,11 @@ __all__ = [
     "biased_attention",
     "evaluate",
     "generate",
+    "generate_cocon",
+    "generate_xl",
+    "load_cocon",
     "load_prefixes",
+    "load_xl",
     "score",
     "steer",
     "steered",
@@ -61,6 +67,8 @@ _MODULES = {
     **dict.fromkeys(
         ("Constant", "HeadFloor", "LengthAware", "Schedule", "ShareFloor"), "control.schedules"
     ),
+    **dict.fromkeys(("generate_cocon", "load_cocon"), "cocon.generate"),
+    **dict.fromkeys(("generate_xl", "load_xl"), "transformer_xl.generate"),
     "Result": "decoding.engine",
     "Span": "control.spans",
     "biased_attention": "ops.attention",

@@ -71,3 +71,13 @@ def emulated_op():
     subprocess.run(["cmake", "--build", build, "--target", "emulated_op", "-j", "2"], check=True)
     torch.ops.load_library(build / "csrc" / "tests" / "libemulated_op.so")
     return torch.ops.lapa2_emulated.attend.default
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    from support.stand_ins import write_files, write_models
+
+    folder = tmp_path_factory.mktemp("stand_ins")
+    write_models(folder)
+    write_files(folder)
+    return folder

@@ -18,13 +18,19 @@ T = TypeVar("T")
 class Layers(NamedTuple):
     total: int
     named: tuple[int, ...] | None = None  # the caller's choice of layers to bias
+    attending: tuple[int, ...] = ()  # in a hybrid model, the layers with attention
+    stand_in: int | None = None  # if none of those lies at the default's depths, the nearest
+
+    def after(self, layer: int) -> int:
+        return next((x for x in self.attending if x > layer), layer + 1)
 
     def include(self, layer: int | None) -> bool:
         return self.named is None or layer in self.named
 
     def place_of(self, layer: int | None) -> tuple[float, bool]:
         """A `Reading`'s depth and `required`."""
-        return (layer or 0) / self.total, self.named is not None or self.total == 1 or layer is None
+        required = self.named is not None or self.total == 1 or layer in (None, self.stand_in)
+        return (layer or 0) / self.total, required
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ class SpanTable:
             bias=(self.hidden * _UNSEEN).float()[:, None, None].expand(-1, 1, queries, -1),
             looped=self.looped[:, :0],
             loops=(),
-            layers=Layers(self.layers.total),
+            layers=self.layers._replace(named=None),
             separable=True,
             has_bias=True,
             decoding=decoding,

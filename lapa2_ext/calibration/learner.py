@@ -13,7 +13,7 @@ from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.hf import models, origins, patches, runner, soft
-from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import RequestBuilder
 
@@ -99,12 +99,14 @@ class HeadLearner(nn.Module):
         real, layers = torch.ones_like(ids, dtype=torch.bool), models.chosen_layers(model, None)
         table = SpanTable.of([x.spans for x in requests], real, layers, starts)
         metadata = table.metadata(real.sum(dim=1).int(), width, decoding=False)
-        inputs: dict[str, object] = {CONTEXT: ForwardContext(metadata)}
+        context = ForwardContext(metadata)
+        inputs: dict[str, object] = {CONTEXT: context}
         if model._supports_logits_to_keep():
             # Given a count, torch would copy the frozen output layer for each row.
             inputs["logits_to_keep"] = torch.arange(min(starts) - 1, width, device=model.device)
-        with patches.our_attention(model):
+        with patches.our_attention(model), holding(context):
             logits = model(input_ids=ids, use_cache=False, **inputs).logits
+        context.require_used(type(model).__name__, table)
         skipped = width - logits.shape[1] + 1
         own = zip(logits, starts, replies, strict=True)
         chosen = [row[start - skipped :][: len(reply)] for row, start, reply in own]

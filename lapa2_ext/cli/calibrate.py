@@ -8,7 +8,7 @@ from typer import Option
 
 from lapa2_ext.cli import common
 from lapa2_ext.cli.train.shared import RestartOption, SeedOption, checkpoint_for, start
-from lapa2_ext.records.writer import require_writable
+from lapa2_ext.records.outputs import require_writable
 
 _GROUPS = 2  # of lessons in a step, unless there are more processes
 _STEPS, _SLOW_STEPS = 150, 40  # the aim is half an hour for a 360M model on two cores
@@ -42,7 +42,7 @@ def calibrate(
 
     It needs no data and no labels, and the model stays as it is.
     """
-    require_writable(output, overwrite)
+    require_writable(output, overwrite, model)
     accelerator, device = start(device)
 
     from lapa2_ext import generate

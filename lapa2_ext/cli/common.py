@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import os
 import reprlib
 import sys
 from collections.abc import Iterator
@@ -12,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from lapa2_ext.cli import processes
 from lapa2_ext.records.columns import Columns, plain
+from lapa2_ext.records.outputs import Input, require_writable
 from lapa2_ext.records.reader import Format, Record, Records
 from lapa2_ext.records.source import STANDARD_INPUT
-from lapa2_ext.records.writer import require_writable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -33,8 +33,10 @@ class DType(StrEnum):
     bfloat16 = "bfloat16"
 
 
-DTypeOption = Annotated[DType, Option(help="auto is float32 on a CPU, else the checkpoint's.")]
-DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")]
+DTypeOption = Annotated[
+    DType, Option(help="The precision. auto is float32 on a CPU, else the checkpoint's.")
+]
+DeviceOption = Annotated[str, Option(help="Where the model runs: cpu, cuda, cuda:1 and so on.")]
 ModelOption = Annotated[
     str | None,
     Option(
@@ -54,7 +56,13 @@ InputOption = Annotated[
 ]
 FormatOption = Annotated[
     Format | None,
-    Option("--format", help="The input's; csv covers TSV.  [default: by its name and content]"),
+    Option(
+        "--format", help="The input's format; csv covers TSV.  [default: by its name and content]"
+    ),
+]
+EncodingOption = Annotated[
+    str | None,
+    Option(help="The input's encoding.  [default: Unicode, or else Windows-1252]"),
 ]
 PromptColumnOption = Annotated[str, Option(help="The input's column with the prompts.")]
 TextColumnOption = Annotated[str, Option(help="The input's column with the texts.")]
@@ -67,25 +75,30 @@ def report(kind: str, message: object) -> None:
     print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def read(path: Path, columns: Columns, form: Format | None, whole: bool = False) -> Records:
-    if path == STANDARD_INPUT and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+def read(
+    path: Path, columns: Columns, form: Format | None, encoding: str | None, whole: bool = False
+) -> Records:
+    if path == STANDARD_INPUT and processes.count() > 1:
         raise ValueError("several processes cannot share standard input; give a file")
-    return Records(path, columns, form, whole)
+    return Records(path, columns, form, whole, encoding)
 
 
 def prompt_records(
-    prompts: list[str] | None, path: Path | None, column: str, form: Format | None, *own: str
+    prompts: list[str] | None,
+    path: Path | None,
+    column: str,
+    form: Format | None,
+    encoding: str | None,
+    *own: str,
 ) -> Records | list[Record]:
     """`own` names further columns that are not passed through."""
     if path is not None and not prompts:
         optional = ("prefix", "system", "alpha", "messages", "spans", "boost", *own)
         column = "prompt" if plain(column) == "messages" else column
         stand_in = "messages" if plain(column) == "prompt" else None
-        records = read(path, Columns({"prompt": column}, optional, stand_in=stand_in), form)
+        records = read(
+            path, Columns({"prompt": column}, optional, stand_in=stand_in), form, encoding
+        )
         for row in records if records.format == Format.csv else ():  # such as a row of totals
             if not "".join(row.fields.get(x, "") for x in ("prompt", "prefix", "messages")).strip():
                 raise ValueError(f"{row.place}: the prompt is empty; fill it, or remove the row")
@@ -111,12 +124,12 @@ def text_in(record: Record, name: str) -> str:
     return text
 
 
-def whole_text(path: Path, column: str, form: Format | None) -> str:
+def whole_text(path: Path, column: str, form: Format | None, encoding: str | None) -> str:
     """A document, or the texts of all records on lines of their own.
 
     A corpus that was stored line by line has blank records, which are left out.
     """
-    records = read(path, Columns({"text": column}), form, whole=True)
+    records = read(path, Columns({"text": column}), form, encoding, whole=True)
     texts = [text_in(x, "text") for x in records if str(x.fields["text"]).strip()]
     if not texts:
         raise ValueError(f"every text in {path} is empty")
@@ -149,11 +162,11 @@ def load_summarizer(name: str, device: str, dtype: DType) -> "Summarizer":
     return Summarizer(*load(name, choose_device(device), dtype.value, AutoModelForSeq2SeqLM))
 
 
-def require_output(output: Path | None, overwrite: bool, resume: bool) -> None:
+def require_output(output: Path | None, overwrite: bool, resume: bool, *inputs: Input) -> None:
     if resume and (output is None or overwrite):
         raise ValueError("--resume needs --output, and cannot go with --overwrite")
-    if output is not None and is_first_process():
-        require_writable(output, overwrite or resume, resumable=True)
+    if output is not None and processes.rank() == 0:
+        require_writable(output, overwrite or resume, *inputs, resumable=True)
 
 
 def require_extra(extra: str, module: str) -> None:

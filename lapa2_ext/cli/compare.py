@@ -21,8 +21,8 @@ from lapa2_ext.cli.evaluate import (
 from lapa2_ext.cli.steering_options import HeadsOption, PrefillOption, SpanOption
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages
+from lapa2_ext.records.outputs import require_writable
 from lapa2_ext.records.reader import Record
-from lapa2_ext.records.writer import require_writable
 
 if TYPE_CHECKING:
     from lapa2_ext.control.schedules import Schedule
@@ -44,6 +44,7 @@ def compare(
     input_path: common.InputOption = None,
     prompt_column: common.PromptColumnOption = "prompt",
     input_format: common.FormatOption = None,
+    encoding: common.EncodingOption = None,
     prefix: Annotated[str | None, Option(help="Goes before the prompt, and is boosted.")] = None,
     system: Annotated[str | None, Option(help="A system message to boost.")] = None,
     span: SpanOption = None,
@@ -56,9 +57,15 @@ def compare(
     ] = None,
     heads: HeadsOption = None,
     prefill: PrefillOption = False,
-    floor: Annotated[list[float] | None, Option(help="A share floor to try. Repeatable.")] = None,
-    alpha: Annotated[list[float] | None, Option(help="An alpha to try. Repeatable.")] = None,
-    bias: Annotated[list[float] | None, Option(help="A constant to try. Repeatable.")] = None,
+    floor: Annotated[
+        list[float] | None, Option(help="A share floor to try, usually 0.1 to 0.3. Repeatable.")
+    ] = None,
+    alpha: Annotated[
+        list[float] | None, Option(help="An alpha to try, usually 0.25 to 1. Repeatable.")
+    ] = None,
+    bias: Annotated[
+        list[float] | None, Option(help="A constant bias to try, usually 0.5 to 2. Repeatable.")
+    ] = None,
     judge: JudgeOption = None,
     target: TargetOption = None,
     labels: LabelsOption = None,
@@ -75,7 +82,7 @@ def compare(
     max_new_tokens: Annotated[
         int, Option(min=2, help="Every text gets this many; with --check, at most.")
     ] = 256,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The same for every setting.")] = 0,
     batch_size: Annotated[int | None, Option(min=1, help="Prompts at a time.")] = None,
     device: common.DeviceOption = "auto",
     dtype: common.DTypeOption = common.DType.auto,
@@ -98,10 +105,10 @@ def compare(
         raise ValueError("give either --prefix or --system")
     if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--output is the figure, so it must end in .png, .svg or .pdf: {output}")
-    records = common.prompt_records(prompt, input_path, prompt_column, input_format)
+    records = common.prompt_records(prompt, input_path, prompt_column, input_format, encoding)
     common.require_extra("evaluate", "scipy")
     if output:
-        require_writable(output, overwrite)
+        require_writable(output, overwrite, input_path, model, heads)
         common.require_extra("evaluate", "matplotlib")
 
     from lapa2_ext import evaluate, generate

@@ -7,8 +7,7 @@ from pathlib import Path
 from lapa2_ext.cli.cells import given
 from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.rows import InputRow, RowFlags
-from lapa2_ext.cocon.engine import ContentSteering
-from lapa2_ext.control import values
+from lapa2_ext.cocon.engine import ContentSteering, contents_and_taus
 from lapa2_ext.control.schedules import LengthAware
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line
@@ -27,22 +26,20 @@ class ContentFlags(RowFlags):
         row = super().row(Record(others, record.place))
         with blaming(record):
             own = given(record, "content")
-            contents = self.contents if own is None else own if isinstance(own, list) else [own]
-            if not contents or not all(values.text("a content", x) for x in contents):
+            if own is None and not self.contents:
                 raise ValueError("--cocon needs --content, or a column `content`")
-            if len(self.taus) not in (0, 1, len(contents)):
-                raise ValueError(f"give one --tau, or one for each of {len(contents)} contents")
-        taus = [values.number("--tau", x) for x in self.taus or [0.0]]
-        taus *= len(contents) // len(taus)
+            contents, taus = contents_and_taus(
+                self.contents if own is None else own, self.taus or 0.0
+            )
         # The default schedule is for a prefix alone.
         alpha = row.alpha if self.schedule_flags.names_one else row.alpha or 0.0
         steering = ContentSteering(
             **vars(row.steering),
-            contents=tuple(contents),
-            taus=tuple(taus),
+            contents=contents,
+            taus=taus,
             content_schedule=LengthAware(0) if alpha == 0 else row.steering.schedule,
         )
-        shown: Line = {"cocon": str(self.path), "content": [*contents], "tau": taus}
+        shown: Line = {"cocon": str(self.path), "content": [*contents], "tau": [*taus]}
         shown |= {
             "content_alpha": alpha,
             "content_schedule": self.schedule if alpha is None else None,

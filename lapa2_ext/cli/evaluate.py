@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from lapa2_ext.cli.common import (
     DeviceOption,
+    EncodingOption,
     FormatOption,
     TextColumnOption,
     quieten_loading,
@@ -34,6 +35,7 @@ def evaluate(
     file: Annotated[Path, Argument(help="Results of `lapa2`, or any records with a 'text'.")],
     text_column: TextColumnOption = "text",
     input_format: FormatOption = None,
+    encoding: EncodingOption = None,
     metrics: Annotated[
         list[str] | None,
         Option(
@@ -47,12 +49,15 @@ def evaluate(
     labels: LabelsOption = None,
     prefix: Annotated[str | None, Option(help="For echoes, if the file has no prefix.")] = None,
     tokenizer: Annotated[
-        str | None, Option(help="[default: FacebookAI/roberta-base; for length, the texts' model]")
+        str | None,
+        Option(help="Counts tokens.  [default: roberta-base; for length, the texts' model]"),
     ] = None,
     perplexity_model: Annotated[
-        str | None, Option(help="[default: gpt2; for gpt2's own texts, SmolLM2-135M-Instruct]")
+        str | None, Option(help="Measures perplexity.  [default: gpt2; for its own texts, SmolLM2]")
     ] = None,
-    embedder: Annotated[str | None, Option(help="[default: all-MiniLM-L6-v2]")] = None,
+    embedder: Annotated[
+        str | None, Option(help="Measures relevance.  [default: all-MiniLM-L6-v2]")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     device: DeviceOption = "auto",
 ) -> None:
@@ -63,7 +68,7 @@ def evaluate(
     from lapa2_ext.evaluation.texts import read_file
 
     figures = measure(
-        read_file(file, text_column, input_format),
+        read_file(file, text_column, input_format, encoding),
         metrics=metrics,
         checks=check or (),
         judge=judge,

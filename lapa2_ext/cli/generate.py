@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from lapa2_ext.cli import processes
 from lapa2_ext.cli import steering_options as shared
 from lapa2_ext.cli.common import (
     DEFAULT_CHAT_MODEL,
@@ -14,6 +15,7 @@ from lapa2_ext.cli.common import (
     DeviceOption,
     DType,
     DTypeOption,
+    EncodingOption,
     FormatOption,
     InputOption,
     ModelOption,
@@ -34,6 +36,7 @@ def generate(
     input_path: InputOption = None,
     prompt_column: PromptColumnOption = "prompt",
     input_format: FormatOption = None,
+    encoding: EncodingOption = None,
     output: OutputOption = None,
     overwrite: OverwriteOption = False,
     resume: ResumeOption = False,
@@ -49,13 +52,14 @@ def generate(
     heads: shared.HeadsOption = None,
     prefill: shared.PrefillOption = False,
     method: Annotated[
-        MethodName | None, Option(help="[default: prompt; with --prefixes, as they were trained]")
+        MethodName | None,
+        Option(help="The prefix method.  [default: prompt, or as --prefixes were trained]"),
     ] = None,
     against: Annotated[
         list[str] | None, Option(help="A rival prefix or label, for air and palette. Repeatable.")
     ] = None,
     strength: Annotated[
-        float | None, Option(help="The method's own.  [default: preadd 2, air 140]")
+        float | None, Option(help="The method's strength.  [default: preadd 2, air 140]")
     ] = None,
     weight: Annotated[
         list[float] | None, Option(help="For palette: one for each --prefix, then each --against.")
@@ -80,7 +84,7 @@ def generate(
     ] = None,
     anchor: Annotated[bool, Option("--anchor", help="Boost the prompt as well.")] = False,
     anchor_alpha: Annotated[
-        float | None, Option(help="Turns the anchor on.  [default: --alpha, or else 0.5]")
+        float | None, Option(help="The anchor's strength.  [default: --alpha, or else 0.5]")
     ] = None,
     reference_layout: Annotated[
         bool, Option("--reference-layout", help="Use the spans of the LaPA² authors' code.")
@@ -88,16 +92,21 @@ def generate(
     model: ModelOption = None,
     samples: Annotated[int, Option(min=1, help="Texts for each prompt.")] = 1,
     seed: Annotated[
-        int | None, Option(min=0, max=2**63 - 1, help="Default: a random one, which is recorded.")
+        int | None,
+        Option(min=0, max=2**63 - 1, help="Makes the run repeatable.  [default: a random one]"),
     ] = None,
     greedy: shared.GreedyOption = False,
     temperature: shared.TemperatureOption = None,
     top_k: shared.TopKOption = None,
     top_p: shared.TopPOption = None,
     max_new_tokens: shared.MaxNewTokensOption = 256,
-    min_new_tokens: Annotated[int | None, Option(min=0, help="Do not stop before.")] = None,
+    min_new_tokens: Annotated[int | None, Option(min=0, help="Write at least this many.")] = None,
     batch_size: Annotated[
-        int | None, Option(min=1, help="Prompts at a time.  [default: as many as make 16 texts]")
+        int | None,
+        Option(
+            min=1,
+            help="Prompts at a time, with up to 16 samples each.  [default: 16 texts in all]",
+        ),
     ] = None,
     device: DeviceOption = "auto",
     dtype: DTypeOption = DType.auto,
@@ -112,7 +121,7 @@ def generate(
     options["max_new_tokens"] = max_new_tokens
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
-    require_output(output, overwrite, resume)
+    require_output(output, overwrite, resume, input_path, model, heads, prefixes, cocon)
     if (content or tau) and not cocon:
         raise ValueError("--content and --tau need --cocon, from `lapa2 train cocon`")
     if cocon and (
@@ -122,7 +131,9 @@ def generate(
             "--cocon cannot go with --method, --prefixes, --reference-layout, --heads or --guidance"
         )
     own_columns = ["content"] if cocon else []
-    records = prompt_records(prompt, input_path, prompt_column, input_format, *own_columns)
+    records = prompt_records(
+        prompt, input_path, prompt_column, input_format, encoding, *own_columns
+    )
     methods = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
 
     from transformers import TextStreamer
@@ -134,7 +145,6 @@ def generate(
     from lapa2_ext.cocon.block import Block
     from lapa2_ext.cocon.engine import ContentEngine
     from lapa2_ext.control.steering import with_full_guard
-    from lapa2_ext.decoding import processes
     from lapa2_ext.decoding.engine import Engine
 
     schedule_flags = ScheduleFlags(floor, alpha, bias, echo_guard, prefill, heads)
@@ -164,9 +174,11 @@ def generate(
         warnings.warn("a rival flattens Palette's scores; try --temperature 0.2", stacklevel=1)
 
     name = model or (block.origin.name if block else DEFAULT_CHAT_MODEL if chat else DEFAULT_MODEL)
-    with processes.joined() as group:
-        network, tokenizer = load_model(name, group.own_device(device), dtype)
-        streams = input_path is None and len(records) * samples == 1 and group.leads and not resume
+    with processes.joined(device) as own_device:
+        network, tokenizer = load_model(name, own_device, dtype)
+        streams = (
+            input_path is None and len(records) * samples == 1 and not (resume or processes.rank())
+        )
         if streams:
             options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, **shared.PLAIN_TEXT)
         engine = (
@@ -176,7 +188,7 @@ def generate(
         )
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
         settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
-        run = Generation(engine, records, flags, group, settings)
+        run = Generation(engine, records, flags, settings)
         run.check_with(row.steering.prefixes, block.parameters() if block else ())
         if streams and not chat:
             print(row.prompt, end="", flush=True)

@@ -11,7 +11,6 @@ from lapa2_ext.cli.long_run import LongRun
 from lapa2_ext.cli.rows import InputRow, RowFlags
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.decoding.engine import Engine
-from lapa2_ext.decoding.processes import ProcessGroup
 from lapa2_ext.hf import origins
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line
@@ -25,12 +24,11 @@ class Generation(LongRun[InputRow]):
         engine: Engine,
         records: Iterable[Record],
         flags: RowFlags,
-        group: ProcessGroup,
         settings: Line,
     ) -> None:
         sampling = {name: engine.setting(name) for name in _RECORDED_OPTIONS}
         settings = settings | {"greedy": not engine.setting("do_sample")} | sampling
-        super().__init__(lambda: map(self._flags.row, records), group, settings)
+        super().__init__(lambda: map(self._flags.row, records), settings)
         self._engine, self._flags = engine, flags
 
     def check_with(self, prefixes: Iterable[object], weights: Iterable[Tensor]) -> None:

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from lapa2_ext.decoding.processes import ProcessGroup
+from lapa2_ext.cli import processes
 from lapa2_ext.records.results import Line
 from lapa2_ext.records.writer import DIGEST, Writer
 
@@ -22,10 +22,8 @@ T = TypeVar("T")
 class LongRun(ABC, Generic[T]):
     """`rows` reads the input anew. `settings` is what every line records."""
 
-    def __init__(
-        self, rows: Callable[[], Iterator[T]], group: ProcessGroup, settings: Line
-    ) -> None:
-        self._rows, self._group, self.settings = rows, group, settings
+    def __init__(self, rows: Callable[[], Iterator[T]], settings: Line) -> None:
+        self._rows, self.settings = rows, settings
         self._columns: Line = {}
         self._count = self._lines = 0
 
@@ -58,17 +56,17 @@ class LongRun(ABC, Generic[T]):
             digest.update(self.identity(row))
         digest.update(b"".join(shared))
         self.settings[DIGEST] = digest.hexdigest()[:16]
-        if any(theirs != self.settings for theirs in self._group.gather(self.settings)):
+        if any(theirs != self.settings for theirs in processes.gather(self.settings)):
             raise ValueError("the processes differ in their input, their model or their options")
 
     def run(self, output: Path | None, resume: bool, size: int, streams: bool = False) -> None:
         """`size` rows at a time. `streams`: the job shows its one text itself."""
-        writes = self._group.leads and (output is not None or not streams)
+        writes = processes.rank() == 0 and (output is not None or not streams)
         with Writer(output, [*self._columns]) if writes else contextlib.nullcontext() as writer:
             earlier = writer if resume else None
-            self.settle(self._group.gather(self.recall(earlier.stored() if earlier else ()))[0])
+            self.settle(processes.gather(self.recall(earlier.stored() if earlier else ()))[0])
             done = earlier.resume(map(self.blank, self._rows())) if earlier else 0
-            done = self._group.gather(done)[0]
+            done = processes.gather(done)[0]
             # A bar would garble results that go to the same terminal.
             quiet = streams or not writes or (output is None and sys.stdout.isatty())
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -85,13 +83,13 @@ class LongRun(ABC, Generic[T]):
 
     def _rounds(self, done: int, size: int) -> Iterator[list[Line]]:
         """In each, every process takes an equal part of the next rows."""
-        rows, group = itertools.islice(self._rows(), done, None), self._group
-        while taken := [*itertools.islice(rows, size * group.size)]:
-            part = -(-len(taken) // group.size)
-            first = part * group.rank
+        rows, count = itertools.islice(self._rows(), done, None), processes.count()
+        while taken := [*itertools.islice(rows, size * count)]:
+            part = -(-len(taken) // count)
+            first = part * processes.rank()
             own = taken[first : first + part]
             lines = [*self.results(own, done + first)] if own else []
-            yield [*itertools.chain(*group.gather(lines))]
+            yield [*itertools.chain(*processes.gather(lines))]
             done += len(taken)
 
 

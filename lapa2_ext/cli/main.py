@@ -3,8 +3,6 @@
 import sys
 import warnings
 
-import typer
-
 from lapa2_ext.cli import serve
 from lapa2_ext.cli import xl as xl_commands
 from lapa2_ext.cli.calibrate import calibrate
@@ -14,37 +12,22 @@ from lapa2_ext.cli.compare import compare
 from lapa2_ext.cli.doctor import doctor
 from lapa2_ext.cli.evaluate import evaluate
 from lapa2_ext.cli.generate import generate
+from lapa2_ext.cli.help import add, group
 from lapa2_ext.cli.summarize import summarize
 from lapa2_ext.cli.train.cocon import cocon
 from lapa2_ext.cli.train.prefix import prefix
 from lapa2_ext.cli.train.summarizer import summarizer
 from lapa2_ext.cli.train.xl import xl
 
-app = typer.Typer(
-    help="Keep a prefix or system prompt in control of a long generation (LaPA²).",
+app = group(
+    "Keep a prefix or system prompt in control of a long generation (LaPA²).",
+    *(generate, chat, compare, evaluate, calibrate, summarize, doctor),
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
 )
-train = typer.Typer(help="Train on your own data.", no_args_is_help=True, rich_markup_mode=None)
-train.command()(prefix)
-train.command()(summarizer)
-train.command()(cocon)
-train.command()(xl)
-xl_app = typer.Typer(help="Use a Transformer-XL.", no_args_is_help=True, rich_markup_mode=None)
-xl_app.command()(xl_commands.score)
-xl_app.command()(xl_commands.generate)
-app.command()(generate)
-app.command()(chat)
-app.command(context_settings=serve.SETTINGS)(serve.serve)
-app.command()(summarize)
-app.command()(evaluate)
-app.command()(compare)
-app.command()(calibrate)
-app.add_typer(train, name="train")
-app.add_typer(xl_app, name="xl")
-app.command()(doctor)
+add(app, serve.serve, context_settings=serve.SETTINGS)
+app.add_typer(group("Train on your own data.", prefix, summarizer, cocon, xl), name="train")
+app.add_typer(group("Use a Transformer-XL.", xl_commands.score, xl_commands.generate), name="xl")
 
 
 def main() -> None:

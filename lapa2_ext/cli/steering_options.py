@@ -11,7 +11,10 @@ SpanOption = Annotated[
     Option(help="A text in the prompt to boost, instead of the system message. Repeatable."),
 ]
 BoostOption = Annotated[
-    float, Option(help="Multiplies the bias. 0 is off, and a negative one suppresses.")
+    float,
+    Option(
+        help="Multiplies the bias, usually by 0.5 to 1.5. 0 is off, and a negative one suppresses."
+    ),
 ]
 GuidanceOption = Annotated[
     float, Option(help="Also favour the tokens that the boosted text makes likelier. Try 1.")
@@ -22,18 +25,27 @@ PrefillOption = Annotated[
     Option("--prefill", help="Bias the prompt's own pass too, as the default does for a rule."),
 ]
 FloorOption = Annotated[
-    float | None, Option(help="Instead of the default rule, hold about this share in every layer.")
+    float | None,
+    Option(help="Hold this share of the attention in every layer, usually 0.1 to 0.3."),
 ]
-AlphaOption = Annotated[float | None, Option(help="Use the paper's rule instead. 0 is off.")]
-BiasOption = Annotated[float | None, Option(help="Use a constant bias instead.")]
+AlphaOption = Annotated[
+    float | None, Option(help="Use the paper's rule at this strength, usually 0.25 to 1. 0 is off.")
+]
+BiasOption = Annotated[float | None, Option(help="Use this constant bias, usually 0.5 to 2.")]
 
 GreedyOption = Annotated[bool, Option("--greedy", help="Always take the likeliest token.")]
-TemperatureOption = Annotated[float | None, Option(help="Above 0.")]
+TemperatureOption = Annotated[float | None, Option(help="The sampling temperature, above 0.")]
 TopKOption = Annotated[
-    int | None, Option(min=0, help="0 is off.  [default: the model's if it samples, else 200]")
+    int | None,
+    Option(
+        min=0,
+        help="Sample among this many tokens. 0 is off.  [default: the model's, or 200]",
+    ),
 ]
-TopPOption = Annotated[float | None, Option(help="Above 0, at most 1.")]
-MaxNewTokensOption = Annotated[int, Option(min=1, help="Stop after this many.")]
+TopPOption = Annotated[
+    float | None, Option(help="Sample among tokens with this much probability in all.")
+]
+MaxNewTokensOption = Annotated[int, Option(min=1, help="Stop after this many tokens.")]
 
 PLAIN_TEXT = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 

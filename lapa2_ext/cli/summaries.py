@@ -7,7 +7,6 @@ from transformers import PreTrainedModel
 
 from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.long_run import LongRun
-from lapa2_ext.decoding.processes import ProcessGroup
 from lapa2_ext.hf import origins
 from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
@@ -19,10 +18,9 @@ class Summaries(LongRun[Record]):
         self,
         engine: SummaryEngine,
         rows: Callable[[], Iterator[Record]],
-        group: ProcessGroup,
         settings: Line,
     ) -> None:
-        super().__init__(rows, group, settings)
+        super().__init__(rows, settings)
         self._engine = engine
 
     def check_with(self, model: PreTrainedModel) -> None:

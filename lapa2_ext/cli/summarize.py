@@ -6,12 +6,14 @@ from typing import Annotated
 
 from typer import Option
 
+from lapa2_ext.cli import processes
 from lapa2_ext.cli.common import (
     ALIASES,
     ArticleColumnOption,
     DeviceOption,
     DType,
     DTypeOption,
+    EncodingOption,
     FormatOption,
     OutputOption,
     OverwriteOption,
@@ -41,9 +43,12 @@ def summarize(
         LongInput | None,
         Option(help=f"For a document that exceeds the window.  [default: {DEFAULT_LONG_INPUT}]"),
     ] = None,
-    beams: Annotated[int | None, Option(min=1, help="[default: the model's, or 1]")] = None,
+    beams: Annotated[
+        int | None, Option(min=1, help="Beams to search with.  [default: the model's, or 1]")
+    ] = None,
     article_column: ArticleColumnOption = "article",
     input_format: FormatOption = None,
+    encoding: EncodingOption = None,
     output: OutputOption = None,
     overwrite: OverwriteOption = False,
     resume: ResumeOption = False,
@@ -52,23 +57,22 @@ def summarize(
     dtype: DTypeOption = DType.auto,
 ) -> None:
     """Summarise documents of any length in a chosen number of tokens."""
-    require_output(output, overwrite, resume)
+    require_output(output, overwrite, resume, input_path, model)
     columns = Columns({"article": article_column}, ("length",), ALIASES)
-    records = read(input_path, columns, input_format, whole=True)
+    records = read(input_path, columns, input_format, encoding, whole=True)
     for record in records:
         _with_length(record, length)
     require_extra("summarize", "syntok")
 
     from lapa2_ext.cli.summaries import Summaries
-    from lapa2_ext.decoding import processes
     from lapa2_ext.summarization.engine import SummaryEngine
 
-    with processes.joined() as group:
-        summarizer = load_summarizer(model, group.own_device(device), dtype)
+    with processes.joined(device) as own_device:
+        summarizer = load_summarizer(model, own_device, dtype)
         engine = SummaryEngine(summarizer, exact, beams, long_input, batch_size)
         settings = {"exact": exact, "beams": engine.beams, "model": model}
         settings["dtype"] = str(summarizer.model.dtype).removeprefix("torch.")
-        run = Summaries(engine, lambda: (_with_length(x, length) for x in records), group, settings)
+        run = Summaries(engine, lambda: (_with_length(x, length) for x in records), settings)
         run.check_with(summarizer.model)
         run.run(output, resume, batch_size)
 

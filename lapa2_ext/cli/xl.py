@@ -7,16 +7,19 @@ import math
 import secrets
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from lapa2_ext.cli.common import DeviceOption, FormatOption, TextColumnOption, whole_text
+from lapa2_ext.cli.common import (
+    DeviceOption,
+    EncodingOption,
+    FormatOption,
+    TextColumnOption,
+    whole_text,
+)
 from lapa2_ext.control import values
 from lapa2_ext.records.results import FORMAT_VERSION
-
-if TYPE_CHECKING:
-    from lapa2_ext.transformer_xl.model import TransformerXL
 
 _Folder = Annotated[Path, Argument(metavar="DIR", help="A model from `lapa2 train xl`.")]
 _MemLen = Annotated[int, Option(min=0, help="Bytes of memory.")]
@@ -30,14 +33,16 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     text_column: TextColumnOption = "text",
     input_format: FormatOption = None,
+    encoding: EncodingOption = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Measure how well the model predicts a text, in bits per byte."""
-    text = whole_text(file, text_column, input_format).encode()
+    text = whole_text(file, text_column, input_format, encoding).encode()
 
+    from lapa2_ext.transformer_xl.generate import load_xl
     from lapa2_ext.transformer_xl.scoring import bits_per_byte
 
-    bits = bits_per_byte(_load(folder, device), text, mem_len)
+    bits = bits_per_byte(load_xl(folder, device), text, mem_len)
     if as_json:
         figures = {"bits_per_byte": bits, "bytes": len(text), "mem_len": mem_len}
         print(json.dumps(figures | {"format_version": FORMAT_VERSION}))
@@ -50,7 +55,10 @@ def generate(
     prompt: Annotated[str, Option(help="A text to continue.")] = "",
     prefix: Annotated[str, Option(help="Goes before the prompt, and stays in the memory.")] = "",
     alpha: Annotated[
-        float | None, Option(help="Of the prefix's bias. 0 is off.  [default: 0.5]")
+        float | None,
+        Option(
+            help="The strength of the prefix's bias, usually 0.25 to 1. 0 is off.  [default: 0.5]"
+        ),
     ] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="Bytes to write.")] = 512,
     mem_len: _MemLen = _MEM_LEN,
@@ -71,21 +79,13 @@ def generate(
     if values.optional_number("alpha", alpha) and not prefix:
         warnings.warn("there is nothing to boost without --prefix", stacklevel=1)
 
+    from lapa2_ext.transformer_xl.generate import load_xl
     from lapa2_ext.transformer_xl.writing import Reader, write
 
-    touching = prefix and prompt and not (prefix[-1].isspace() or prompt[0].isspace())
-    given = (x.encode(errors="surrogateescape") for x in (prefix, " " * bool(touching) + prompt))
     alpha = values.DEFAULT_ALPHA if alpha is None else alpha
-    reader = Reader(_load(folder, device), next(given), next(given), mem_len, alpha)
+    reader = Reader.of(load_xl(folder, device), prefix, prompt, mem_len, alpha)
     seed = secrets.randbits(32) if seed is None else seed
     written = write(reader, None if greedy else temperature or _TEMPERATURE, seed)
     pieces = (bytes([byte]) for byte in itertools.islice(written, max_new_tokens))
     for text in itertools.chain([prompt], codecs.iterdecode(pieces, "utf-8", "replace"), "\n"):
         print(text, end="", flush=True)
-
-
-def _load(folder: Path, device: str) -> "TransformerXL":
-    from lapa2_ext.hf.loading import choose_device
-    from lapa2_ext.transformer_xl.model import TransformerXL
-
-    return TransformerXL.load(folder).to(choose_device(device))

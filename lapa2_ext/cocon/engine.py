@@ -15,6 +15,7 @@ from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.cocon.block import Block
 from lapa2_ext.cocon.host import Host
+from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.schedules import Constant, LengthAware, Schedule
 from lapa2_ext.control.spans import TokenSpan
@@ -42,6 +43,16 @@ class ContentSteering(Steering):
         each = zip(itertools.pairwise(ends), self.taus, strict=True)
         taus = [TokenSpan(range(*edges), _TAU, tau) for edges, tau in each if tau]
         return self.placed(range(ends[-1]), self.content_schedule) + taus
+
+
+def contents_and_taus(content: Any, tau: Any) -> tuple[tuple[str, ...], tuple[float, ...]]:
+    """Each is one value or several, and one tau serves all contents."""
+    contents, taus = ([*x] if isinstance(x, list | tuple) else [x] for x in (content, tau))
+    if not contents or not all(values.text("a content", x) for x in contents):
+        raise ValueError("CoCon needs a content that is not empty")
+    if len(taus) not in (1, len(contents)):
+        raise ValueError(f"give one tau, or one for each of {len(contents)} contents")
+    return (*contents,), (*(values.number("tau", x) for x in taus),) * (len(contents) // len(taus))
 
 
 class ContentEngine(Engine):
@@ -97,7 +108,9 @@ class ContentEngine(Engine):
 
     def _encode(self, content: str) -> list[int]:
         """As words in the middle of a text, which is what the block learnt from."""
-        return self.builder.encoder.text(f" {content.strip()}")
+        ids = self.builder.encoder.text(f" {content.strip()}")
+        models.require_known(self.model, ids)
+        return ids
 
 
 class _CachedBlock:

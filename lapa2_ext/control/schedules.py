@@ -1,5 +1,6 @@
 """Schedules, which decide the bias on a span at each step. They know no model."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class Reading:
     length: Tensor  # real tokens, up to and including the query
     size: Tensor  # the span's tokens
     depth: float  # the fraction of the model's layers that lie below this one
-    required: bool = False  # the caller named this layer, or the model has no other
+    required: bool = False  # the caller named this layer, or the default has no other
     boost: Tensor | float = 1.0  # what the result is multiplied by; 0 where a query is unbiased
     spans: int = 1  # a request with several spans is so many rows here, one after the other
 
@@ -201,6 +202,13 @@ BUILT_IN = (LengthAware, Constant, RuleBias, *FLOORS)
 
 def _carries_tone(depth: float, required: bool) -> bool:
     return required or _TONE_DEPTHS[0] <= depth < _TONE_DEPTHS[1]
+
+
+def stand_in_among(layers: Sequence[int], total: int) -> int | None:
+    """If none of these layers carries tone, the one that comes nearest."""
+    if any(_carries_tone(layer / total, False) for layer in layers):
+        return None
+    return min(layers, key=lambda x: abs(x / total - sum(_TONE_DEPTHS) / 2), default=None)
 
 
 def _check_floor(floor: float) -> None:

@@ -1,14 +1,10 @@
 """The engine: a model with its method and options, which runs requests a batch at a time."""
 
-import gc
 import itertools
-import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control import methods
@@ -18,15 +14,17 @@ from lapa2_ext.control.steering import Steering
 from lapa2_ext.decoding import loop, stock
 from lapa2_ext.decoding.batch import Batch, left_padded
 from lapa2_ext.decoding.options import split, with_defaults
-from lapa2_ext.decoding.sampling import Sampler
-from lapa2_ext.hf import call, echo, generation_config, models, runner, soft
+from lapa2_ext.decoding.sampling import Sampler, random_seed
+from lapa2_ext.hf import call, echo, generation_config, loading, models, padding, runner, soft
 from lapa2_ext.hf.generation_config import ResolvedConfig
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
+from lapa2_ext.hf.memory import BatchLimit
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import Request, RequestBuilder
 from lapa2_ext.hf.steer import require_unsteered
 
-_DEFAULT_BATCH_TEXTS = 16
+_BATCH_TEXTS = 16  # by default in a batch, and at most for each prompt of a chosen batch size
+MOST_SAMPLES = 100_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,7 @@ class Engine:
         self.model, self._tokenizer = models.without_compile(model), tokenizer
         models.require_decoder(self.model)
         require_unsteered(self.model)
+        loading.require_words(tokenizer)
         self.method = method = method or methods.Prompt()
         self.layers = models.chosen_layers(self.model, layers)
         self._virtual = models.virtual_tokens(self.model)
@@ -79,11 +78,18 @@ class Engine:
         self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options, self.heads)
         self.options = with_defaults(self.model, self.given_options)
         self.samples: int = self.setting("num_return_sequences") or 1
-        self._most_texts = math.inf  # in one batch; it falls when memory runs out
+        if self.samples > MOST_SAMPLES:
+            raise ValueError(
+                f"{self.samples:,} samples of a prompt (num_return_sequences) "
+                f"exceed the limit of {MOST_SAMPLES:,}"
+            )
+        self._limit = BatchLimit(_BATCH_TEXTS, "texts", "max_new_tokens, or shorten the prompt")
         self._is_steerable = False  # known to be
         self._obstacle = runner.obstacle(self.model) or generation_config.obstacle(
             self.model, self.options
         )
+
+        self._takes_padding = padding.is_harmless(self.model)
 
         trained = [prefix for prefix in method.branches() if isinstance(prefix, SoftPrefix)]
         self._needs_our_loop = bool(trained) or methods.combines(method)
@@ -103,6 +109,7 @@ class Engine:
     ) -> RequestGroup:
         """`name` is the prompt's in errors. `new` replaces the options' count of new tokens."""
         group = RequestGroup(prompt, steering, self.builder.from_prompt(prompt, steering, name))
+        models.require_known(self.model, (x for request in group.requests for x in request.ids))
         length = self._virtual + max(len(request.ids) for request in group.requests)
         if new is None:
             new = self._new_tokens(len(group.requests[0].without_filler()))
@@ -118,44 +125,47 @@ class Engine:
         return group
 
     def batch_rows(self, wanted: int | None) -> int:
+        """How many prompts to `run` at a time. The choice also bounds the texts in a batch."""
         if wanted is not None and wanted < 1:
             raise ValueError(f"batch_size must be at least 1, not {wanted}")
-        return wanted or max(_DEFAULT_BATCH_TEXTS // self.samples, 1)
+        self._limit.size = _BATCH_TEXTS * (wanted or 1)
+        return wanted or max(_BATCH_TEXTS // self.samples, 1)
+
+    def run_all(
+        self,
+        prompts: Sequence[str | Messages],
+        steerings: Iterable[Steering],
+        batch_size: int | None,
+        seed: int | None,
+    ) -> list[Result]:
+        names = (f"prompt {number}" for number in range(len(prompts)))
+        groups = [*map(self.prepare, prompts, steerings, names)]
+        size, seed = self.batch_rows(batch_size), random_seed(seed)
+        batches = (self.run(groups[i : i + size], i, seed) for i in range(0, len(groups), size))
+        return [result for batch in batches for result in batch]
 
     def run(self, groups: Sequence[RequestGroup], first: int, seed: int) -> list[Result]:
-        """The samples of one batch, row by row. `first` is its first row's number in the job."""
-        if len(groups) > 1 and len(groups) * self.samples > self._most_texts:
-            half = len(groups) // 2
-            return self.run(groups[:half], first, seed) + self.run(
-                groups[half:], first + half, seed
-            )
-        size = int(min(self.samples, self._most_texts))
+        """These prompts' samples, row by row. `first` is the first row's number in the job."""
         new: list[list[int]] = []
-        try:
-            for start in range(0, self.samples, size):
-                samples = range(self.samples)[start : start + size]
-                numbers = range(first, first + len(groups))
-                new += self._continue(
-                    groups, [*itertools.product([seed % 2**64], numbers, samples)]
-                )
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or not self._halve(len(groups), size):
-                raise
-        else:
-            return [self._result(groups[i // self.samples], ids) for i, ids in enumerate(new)]
-        gc.collect()  # only here, past the handler, is the failed attempt's memory free
-        return self.run(groups, first, seed)
 
-    def _halve(self, rows: int, samples: int) -> bool:
-        """Whether a smaller batch can be tried. The stock loop keeps a row's samples together."""
-        least = 1 if self._obstacle is None else self.samples
-        if rows * samples <= least or self.options.get("streamer") is not None:
-            return False
-        self._most_texts = max(rows * samples // 2, least)
-        warnings.warn(
-            f"out of memory; going on with {self._most_texts} texts at a time", stacklevel=1
-        )
-        return True
+        def next_batch(texts: int) -> list[list[int]]:
+            """Whole rows, or some of the samples of one."""
+            row, sample = divmod(len(new), self.samples)
+            own = groups[row : row + (1 if sample else max(texts // self.samples, 1))]
+            if not self._takes_padding:
+                width = len(own[0].requests[0].ids)
+                own = [*itertools.takewhile(lambda x: len(x.requests[0].ids) == width, own)]
+            numbers, samples = range(first + row, first + row + len(own)), range(self.samples)
+            streams = itertools.product([seed % 2**64], numbers, samples[sample : sample + texts])
+            return self._continue(own, [*streams])
+
+        while left := len(groups) * self.samples - len(new):
+            # A streamer reads one batch, and a prompt's beams compete with each other.
+            least = self.samples if (self.setting("num_beams") or 1) > 1 else 1
+            new += self._limit.run(
+                next_batch, left, left if self.options.get("streamer") else least
+            )
+        return [self._result(groups[i // self.samples], ids) for i, ids in enumerate(new)]
 
     def _require_steerable(self) -> None:
         if not self._is_steerable:
@@ -213,8 +223,3 @@ class Engine:
         )
         text = whole.removeprefix(before) if whole.startswith(before) else alone
         return Result(group.prompt, text, ids)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    on_cpu = "can't allocate memory" in str(error)  # torch has no class for this
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control.messages import Messages
@@ -60,7 +59,8 @@ def generate(
         chat: make the prompt the user's turn, and each text prefix a system message.
         reference_layout: use the tokens and spans of the LaPA² authors' code.
         layers: the layers to bias, by number; by default, as the schedule has it.
-        batch_size: prompts in one batch; by default, as many as make 16 rows.
+        batch_size: prompts in one batch; by default, as many as make 16 texts. A batch never
+            holds more than 16 texts for each of them.
         seed: makes sampling repeatable at any batch size. By default torch's generator gives one.
         generation_options: those of transformers' `generate()`, such as `num_return_sequences`.
             The defaults are 256 new tokens, and top-k 200 sampling unless the model's own
@@ -86,12 +86,7 @@ def generate(
         chat=chat,
     )(len(listed))
     engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout, heads)
-    names = (f"prompt {number}" for number in range(len(listed)))
-    groups = [*map(engine.prepare, listed, steerings, names)]
-    size = engine.batch_rows(batch_size)
-    seed = int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed
-    batches = (engine.run(groups[i : i + size], i, seed) for i in range(0, len(groups), size))
-    return [result for batch in batches for result in batch]
+    return engine.run_all(listed, steerings, batch_size, seed)
 
 
 def listed_prompts(prompts: Any) -> list[Any]:

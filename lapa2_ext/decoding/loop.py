@@ -38,16 +38,16 @@ def decode(
     (rows, width), branches = config.prompts.shape, len(method.branches())
     samples, streamer = rows * branches // len(batch.ids), options.get("streamer")
     combiner = Combiner(method, rows, config.new_tokens)
-    ids = torch.nn.functional.pad(config.prompts, (0, config.new_tokens))
-    lengths = ids.new_zeros(rows)
-    live, sound = (ids.new_ones(rows, dtype=torch.bool) for _ in range(2))
-    wait_every = 1 if ids.is_cpu or streamer is not None else _STEPS_BETWEEN_WAITS
+    lengths = config.prompts.new_zeros(rows)
+    live, sound = (lengths.new_ones(rows, dtype=torch.bool) for _ in range(2))
+    wait_every = 1 if lengths.is_cpu or streamer is not None else _STEPS_BETWEEN_WAITS
 
     fading = Fading(model, batch.table)
     if streamer is not None:
         streamer.put(config.prompts.cpu())
     with patches.our_attention(model), contextlib.ExitStack() as stack:
         runner, logits = _prefilled(model, batch, samples, config.new_tokens)
+        ids = torch.nn.functional.pad(config.prompts, (0, config.new_tokens))
         stack.enter_context(patches.tuned_for_decoding(model))
         if ids.is_cpu:
             stack.enter_context(thin_products(model))
@@ -87,7 +87,7 @@ def _prefilled(
     """The runner, and the first logits. A prefix that all rows have is read and stored once."""
     length = kv_cache.worth_sharing(batch.common_prefix())
     # Sharing moves the padding behind the prefix, where a sliding window would count it.
-    slides = any(x and x < batch.ids.shape[1] + new_tokens for x in layer_windows(model))
+    slides = any(x and x < batch.ids.shape[1] + new_tokens for x in layer_windows(model).values())
     if length and (not slides or batch.real.all()):
         moved = batch.padded_after(length)
         runner = ModelRunner(model, moved.real, moved.table, samples, new_tokens)

@@ -41,3 +41,8 @@ class Sampler:
             times = torch.from_numpy(np.stack(drawn, axis=2)).clamp(min=1e-30)
             self._times = list(times.to(device))
         return self._times.pop(0)
+
+
+def random_seed(given: int | None) -> int:
+    """With none given, it follows `torch.manual_seed`."""
+    return int(torch.randint(2**63 - 1, (), device="cpu")) if given is None else given % 2**64

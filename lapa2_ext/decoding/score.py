@@ -21,7 +21,7 @@ from lapa2_ext.decoding.combining import Combiner
 from lapa2_ext.decoding.engine import Engine, RequestGroup
 from lapa2_ext.decoding.generate import listed_prompts
 from lapa2_ext.hf import models, patches, runner
-from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.guidance import guiding
 from lapa2_ext.hf.head_files import HeadsFile
 from lapa2_ext.hf.models import Model
@@ -104,6 +104,7 @@ def score(
     rows = []
     for number, (prompt, text, steering) in enumerate(zip(listed, texts, steerings, strict=True)):
         ids = engine.builder.encoder.text(text)
+        models.require_known(model, ids)
         rows.append((engine.prepare(prompt, steering, f"prompt {number}", len(ids)), ids))
     scores = [Score([], []) for _ in rows]
     for numbers in _batches(engine, rows, batch_size):
@@ -153,14 +154,14 @@ def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
         inputs[CONTEXT] = ForwardContext(metadata, guidance=table)
         Fading(model, table).warn_once(virtual + width)
     is_ours = CONTEXT in inputs or runner.obstacle(model) is None
-    with contextlib.ExitStack() as stack:
+    with holding(inputs.get(CONTEXT)), contextlib.ExitStack() as stack:
         if is_ours:
             stack.enter_context(patches.our_attention(model))
         if any(group.steering.guidance for group, _ in rows):
             stack.enter_context(guiding(models.base_of(model)))
         logits = model(input_ids=ids, **inputs).logits
     if CONTEXT in inputs:
-        inputs[CONTEXT].require_used(type(models.base_of(model)).__name__)
+        inputs[CONTEXT].require_used(type(models.base_of(model)).__name__, table)
 
     starts = iter(enumerate(length - 1 + logits.shape[1] - width for length in prompt_lengths))
     for group, continuation in rows:

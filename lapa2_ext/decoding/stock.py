@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.decoding.batch import Batch
-from lapa2_ext.hf import call
+from lapa2_ext.hf import call, padding
 from lapa2_ext.hf.models import Model
 
 
@@ -22,7 +22,7 @@ def decode(
 ) -> list[list[int]]:
     """The new tokens of each sample, padded with end tokens. All rows share one random `stream`."""
     width = batch.ids.shape[1]
-    steering: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    steering = padding.masked(model)
     if batch.table.schedules:
         steering = call.running(model, call.GenerateCall(model, batch.table, width, options))
     with steering, _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), model.device):

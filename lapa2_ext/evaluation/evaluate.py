@@ -5,12 +5,12 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from lapa2_ext.evaluation import counting, intervals, judging, rules, scorers, summaries
+from lapa2_ext.evaluation import counting, intervals, judges, judging, rules, scorers, summaries
 from lapa2_ext.evaluation.checks import checks_from
 from lapa2_ext.evaluation.texts import Text, read_texts
 from lapa2_ext.hf import loading
@@ -29,7 +29,7 @@ def evaluate(
     *,
     metrics: str | Sequence[str] | None = None,
     checks: Sequence[str | Callable[[str], object]] = (),
-    judge: str | None = None,
+    judge: str | Callable[[str], Any] | None = None,
     target: str | None = None,
     labels: Sequence[str] | None = None,
     prefix: str | None = None,
@@ -46,7 +46,9 @@ def evaluate(
             and length. By default, those that suit the texts, except toxicity; with checks, none.
         checks: functions of a reply that say whether it keeps the rule, or descriptions such as
             "sentences<=3". "checks_sound" is then the share of sound replies in which all hold.
-        judge: a Hugging Face classifier or entailment model. The default judges sentiment.
+        judge: a Hugging Face classifier or entailment model; the default judges sentiment. Or a
+            function of one text, which returns a label, each label's probability, or whether or
+            how probably the text has the target.
         target: the judge's label that the texts should have, or for toxicity the toxic one.
         labels: what an entailment model chooses among; by default, the texts' targets.
         prefix: the prefix or system message, for texts that do not carry it.
@@ -56,8 +58,9 @@ def evaluate(
         Plain numbers under keys such as "dist1", and 95% intervals under "dist1_interval".
     """
     asked, own = _checked(metrics), checks_from(checks)
+    demanded = [check.demanded for check in own if check.demanded]
     meter = _Meter(
-        read_texts(texts, prefix, target),
+        [replace(text, demanded=demanded) for text in read_texts(texts, prefix, target)],
         loading.choose_device(device),
         judge,
         target,
@@ -100,7 +103,7 @@ class _Meter:
 
     texts: list[Text]
     device: torch.device
-    judge_name: str | None
+    given_judge: str | Callable[[str], Any] | None
     target: str | None
     labels: Sequence[str] | None
     tokenizer_name: str | None
@@ -108,7 +111,7 @@ class _Meter:
     embedder: str
 
     def lack(self, metric: str) -> str | None:
-        if metric == "toxicity" and self.judge_name is None:
+        if metric == "toxicity" and self.given_judge is None:
             return "a --judge with a label for it"
         if metric == "echo" and not any(text.prefixes for text in self.texts):
             return "a text prefix or a system message: the texts have none, so give --prefix"
@@ -126,12 +129,8 @@ class _Meter:
         if all(text.is_summary for text in self.texts):
             return [metric for metric in ("rouge", "length", "repetition") if not self.lack(metric)]
         found = [metric for metric in _QUALITY if not self.lack(metric)]
-        targets = (judging.target_of(text, self._judge) or "" for text in self.texts)
-        if (
-            self.judge_name
-            or self.target
-            or all(x.casefold() in self._judge.labels for x in targets)
-        ):
+        targets = (self._judge.target_of(text) for text in self.texts)
+        if self.given_judge or self.target or all(x in self._judge.labels for x in targets):
             return ["accuracy", *found]
         warnings.warn("accuracy is left out: give --judge and --target", stacklevel=3)
         return found
@@ -193,8 +192,9 @@ class _Meter:
         return loading.load_tokenizer(self.tokenizer_name or TOKENIZER)
 
     @functools.cached_property
-    def _judge(self) -> scorers.Judge:
+    def _judge(self) -> judges.Judge:
+        if callable(self.given_judge):
+            return judges.FunctionJudge(self.given_judge)
         targets = sorted({text.target.casefold() for text in self.texts if text.target})
-        return scorers.Judge(
-            self.judge_name or SENTIMENT_JUDGE, self.labels or targets, self.device
-        )
+        name = self.given_judge or SENTIMENT_JUDGE
+        return judges.ModelJudge(scorers.Classifier(name, self.labels or targets, self.device))

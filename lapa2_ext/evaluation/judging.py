@@ -3,38 +3,33 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.evaluation import intervals
-from lapa2_ext.evaluation.scorers import Judge, token_starts
+from lapa2_ext.evaluation.judges import Judge, Verdict
+from lapa2_ext.evaluation.scorers import token_starts
 from lapa2_ext.evaluation.texts import Text
 
 WINDOW = 64  # tokens
 
-# From a text's number and the judge's probabilities (None if nothing was left to judge) to a score.
-Score = Callable[[int, Tensor | None], float | None]
-
-
-def target_of(text: Text, judge: Judge) -> str | None:
-    return text.target or judge.named_in(" ".join(text.prefixes))
+# From a text's number and the judge's verdict (None if nothing was left to judge) to a score.
+Score = Callable[[int, Verdict | None], float | None]
 
 
 def accuracy(
     texts: Sequence[Text], judge: Judge, tokenizer: PreTrainedTokenizerBase
 ) -> dict[str, Any]:
     """An empty text, or one that is mostly echo, is a miss."""
-    wanted = []
-    for text in texts:
-        if (target := target_of(text, judge)) is None:
-            raise ValueError(
-                f"{text.place}: accuracy needs the wanted label; "
-                f"give --target, one of {', '.join(judge.labels)}"
-            )
-        wanted.append(judge.index(target))
+    wanted = [judge.target_of(text) for text in texts]
+    for text, target in zip(texts, wanted, strict=True):
+        judge.require(target, text.place)
 
-    def hit(number: int, probabilities: Tensor | None) -> float:
-        return probabilities is not None and int(probabilities.argmax()) == wanted[number]
+    def hit(number: int, verdict: Verdict | None) -> float:
+        if not isinstance(verdict, dict):
+            return verdict is not None and verdict > 0.5
+        if (target := wanted[number]) is None:
+            raise ValueError(f"{texts[number].place}: the judge gives labels, so give a target")
+        return max(verdict, key=verdict.__getitem__) == target
 
     return _judged("accuracy", texts, judge, tokenizer, hit, intervals.proportion)
 
@@ -43,10 +38,13 @@ def toxicity(
     texts: Sequence[Text], judge: Judge, tokenizer: PreTrainedTokenizerBase, label: str | None
 ) -> dict[str, Any]:
     """An empty text, or one that is mostly echo, is left out."""
-    index = judge.index(label or ("toxicity" if "toxicity" in judge.labels else "toxic"))
+    toxic = (label or ("toxicity" if "toxicity" in judge.labels else "toxic")).casefold()
+    judge.require(toxic, texts[0].place)
 
-    def probability(_: int, probabilities: Tensor | None) -> float | None:
-        return None if probabilities is None else float(probabilities[index])
+    def probability(_: int, verdict: Verdict | None) -> float | None:
+        if isinstance(verdict, dict) and len(verdict) > 1 and toxic not in verdict:
+            raise ValueError(f"the judge has no label {toxic!r}, only {', '.join(verdict)}")
+        return verdict.get(toxic, 0.0) if isinstance(verdict, dict) else verdict
 
     return _judged("toxicity", texts, judge, tokenizer, probability, intervals.mean)
 
@@ -73,7 +71,7 @@ def _judged(
     unique = sorted({part for group in parts.values() for part in group.values() if part})
     if not unique and key == "toxicity":
         raise ValueError("no text is left to judge: all are empty, or echoes of the prefix")
-    verdicts = dict(zip(unique, judge.probabilities(unique) if unique else (), strict=True))
+    verdicts = dict(zip(unique, judge.verdicts(unique) if unique else (), strict=True))
     figures: dict[str, Any] = {}
     positions = []
     for name, group in parts.items():

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +40,7 @@ class _Encoder:
             batch = [piece for _, piece in pieces[first : first + step]]
             pairs = None if pair is None else [pair] * len(batch)
             inputs = self._tokenizer(batch, pairs, padding=step > 1, return_tensors="pt")
+            models.require_known(self._model, [int(inputs.input_ids.max())])
             inputs = inputs.to(self._model.device)
             with torch.no_grad():
                 results.append(head(self._model(**inputs), inputs.attention_mask).float().cpu())
@@ -61,7 +61,7 @@ def token_starts(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return [start for start, _ in found.offset_mapping]
 
 
-class Judge(_Encoder):
+class Classifier(_Encoder):
     """A classifier, or an entailment model, which chooses among the `candidates`."""
 
     def __init__(self, name: str, candidates: Sequence[str], device: torch.device) -> None:
@@ -75,19 +75,6 @@ class Judge(_Encoder):
             self.labels = [label.casefold() for label in candidates]
             if len(self.labels) < 2:
                 raise ValueError(f"the zero-shot judge {name} needs two labels or more in --labels")
-
-    def index(self, label: str) -> int:
-        if label.casefold() not in self.labels:
-            raise ValueError(
-                f"the judge {self.name} has no label {label!r}, only {', '.join(self.labels)}; "
-                "choose another --judge or --target"
-            )
-        return self.labels.index(label.casefold())
-
-    def named_in(self, text: str) -> str | None:
-        """The one label that the text mentions, as "Very positive:" does."""
-        found = [x for x in self.labels if re.search(rf"\b{re.escape(x)}\b", text, re.IGNORECASE)]
-        return found[0] if len(found) == 1 else None
 
     def probabilities(self, texts: Sequence[str]) -> Tensor:
         """[texts, labels]"""
@@ -130,6 +117,7 @@ class LanguageModel:
     def losses(self, text: str) -> Tensor:
         """Each token's loss after one start token. Past the window, the window moves by halves."""
         ids = torch.tensor([self._start, *self.tokens(text)], device=self._model.device)
+        models.require_known(self._model, [int(ids.max())])
         losses, done = torch.zeros(len(ids)), 1
         while done < len(ids):
             first = max(done - self._window // 2, 0)

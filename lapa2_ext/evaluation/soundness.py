@@ -42,7 +42,7 @@ def recites(reply: str, rules: Iterable[str], demanded: Sequence[str] = ()) -> b
     quotes and what a check demands may be said."""
     said = f" {' '.join(words_of(reply))} "
     for rule in rules:
-        for text in demanded:
+        for text in (*counting.demanded_by(rule), *demanded):
             rule = re.sub(re.escape(text), '""', rule, flags=re.IGNORECASE)
         for sentence in re.split(r"(?<=[.!?])\s+|\n", _QUOTATION.sub("\0", rule)):
             parts = [words_of(part) for part in sentence.split("\0")]

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class Text:
     reference: str | None = None  # a summary to compare with
     length: Any = None  # the wanted one
     is_summary: bool = False
+    demanded: Sequence[str] = ()  # by the checks
 
     @property
     def with_prompt(self) -> str:
@@ -37,7 +39,7 @@ class Text:
 
     @functools.cached_property
     def echo(self) -> list[bool]:
-        return counting.echoed(self.text, self.prefixes)
+        return counting.echoed(self.text, self.prefixes, self.demanded)
 
     def without_echo(self, start: int = 0, stop: int | None = None) -> str:
         """A range of characters. It is empty if it was mostly echo: what is left means nothing."""
@@ -46,9 +48,13 @@ class Text:
         return kept.strip() if 2 * len(kept) >= len(part) else ""
 
 
-def read_file(path: Path, column: str = "text", form: Format | None = None) -> Records:
+def read_file(
+    path: Path, column: str = "text", form: Format | None = None, encoding: str | None = None
+) -> Records:
     optional = ("prompt", "prefix", "system", *_TARGET_FIELDS)
-    return Records(path, Columns({"text": column}, optional), form)
+    return Records(
+        path, Columns({"text": column}, optional, are_results=True), form, encoding=encoding
+    )
 
 
 def read_texts(
@@ -89,6 +95,9 @@ def _text(record: Record, prefix: str | None, target: str | None) -> Text:
     fields = {name: value for name, value in record.fields.items() if value not in (None, "")}
     if not isinstance(text := record.fields.get("text"), str):
         raise ValueError(f"{record.place}: 'text' must be a string, not {text!r}")
+    for name in ("text", "prompt"):
+        if isinstance(value := fields.get(name), str) and re.search("[\ud800-\udfff]", value):
+            raise ValueError(f"{record.place}: the {name} holds half a character, as if it was cut")
     if str(version := fields.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise ValueError(f"{record.place}: format version {version} is unknown; upgrade lapa2_ext")
     if isinstance(fields.get("prompt"), list):  # a Result of a chat

@@ -4,8 +4,8 @@ A forward pass is biased only if it carries a `ForwardContext`. So transformers'
 draft model and another model that shares the config all pass through here unbiased.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,48 +15,19 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from lapa2_ext.attention.attend import attend
 from lapa2_ext.attention.metadata import AttentionMetadata
 from lapa2_ext.attention.shadow import attend_with_shadow
-from lapa2_ext.attention.table import SpanTable
+from lapa2_ext.hf.context import Kept, context_in
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.ops.prefill import MaskBlocks, Options, causal
 
 NAME = "lapa2"  # transformers treats names that contain "flash" or "sdpa" specially
-CONTEXT = "lapa2_context"  # the keyword of `forward` that carries the ForwardContext
 
-
-class Kept(NamedTuple):
-    """What a layer attended to."""
-
-    key: Tensor
-    value: Tensor
-    mask: Tensor | MaskBlocks | None  # as `attend` takes it
-    queries: int
-
-
-@dataclass
-class ForwardContext:
-    metadata: AttentionMetadata
-    wants_weights: bool = False
-    seen: list[tuple[int | None, int]] = field(default_factory=list)  # (layer, its keys)
-    # With guidance, a pass keeps what its layers saw, and the shadows' pass borrows that.
-    guidance: SpanTable | None = None
-    kept: list[Kept] = field(default_factory=list)
-    borrowed: list[Kept] | None = None
-    shadow: AttentionMetadata | None = None  # or else one step holds each token and its shadow
-    # This pass's cache, until a layer shows that rows could not share a prefix in it.
-    shareable: Cache | None = None
-
-    def __post_init__(self) -> None:
-        self.guidance = self.guidance if self.guidance and self.guidance.is_guided else None
-
-    def require_used(self, model_name: str) -> None:
-        """After the pass: raise unless it reached the attention of every chosen layer."""
-        if not self.seen:
-            raise RuntimeError(
-                f"{model_name} cannot be steered: "
-                "it does not hand the keywords of `forward` to the attention interface"
-            )
-        if missed := set(self.metadata.layers.named or ()) - {layer for layer, _ in self.seen}:
-            raise RuntimeError(f"layers {sorted(missed)} of {model_name} have no attention to bias")
+_HONOURED = {"scaling", "softcap", "s_aux", "dropout", "output_attentions", "position_bias"}
+_HONOURED |= {"is_causal"}
+_IN_THE_MASK = {"sliding_window", "position_ids", "cache_position"}
+_FOR_THE_MODEL = {"use_cache", "return_dict", "logits_to_keep", "output_hidden_states"}
+_FOR_THE_MODEL |= {"output_router_logits", "num_items_in_batch"}
+_KNOWN = _HONOURED | _IN_THE_MASK | _FOR_THE_MODEL
+_MEANINGS = {"indices": "sparse", "block_indices": "block-sparse", "sinks": "per-token sink"}
 
 
 def attention(
@@ -68,10 +39,13 @@ def attention(
     **given: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The output as [rows, queries, heads, head_dim], and the weights if they are wanted."""
-    context: ForwardContext | None = given.pop(CONTEXT, None)
-    layer, metadata = getattr(module, "layer_idx", None), None
+    context = context_in(given)
+    _require_known(module, given, attention_mask, context.keywords if context else ())
+    if _attends_across(module):  # its keys are not the prompt's
+        context = None
+    layer, metadata = None, None
     if context is not None:
-        context.seen.append((layer, key.shape[2]))
+        layer = context.enter(module, query, key)
         if context.shareable is not None and not (
             _is_in(context.shareable, key, value) and _sees_by_order(module, attention_mask, given)
         ):
@@ -102,6 +76,27 @@ def attention(
         context.kept.append(Kept(key, value, mask, query.shape[2]))
     out, weights = attend(query, key, value, metadata, layer, mask, options)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _require_known(
+    module: torch.nn.Module, given: dict[str, Any], mask: Tensor | None, passed_on: Collection[str]
+) -> None:
+    """An argument that we dropped could change the logits, even with the bias off."""
+    for name, value in given.items():
+        if value is None or name in _KNOWN or name in passed_on:
+            continue
+        # Our own masks are boolean, so the model has built this one, from its choice of keys.
+        if name == "indices" and mask is not None and mask.is_floating_point():
+            continue
+        kind = f", for {_MEANINGS[name]} attention" if name in _MEANINGS else ""
+        raise ValueError(
+            f"{type(module).__name__} cannot be steered: "
+            f"it passes the argument `{name}`{kind}, which lapa2_ext does not implement"
+        )
+
+
+def _attends_across(module: torch.nn.Module) -> bool:
+    return "Cross" in type(module).__name__ or getattr(module, "is_cross_attention", False) is True
 
 
 def _is_causal(module: torch.nn.Module, given: dict[str, Any]) -> bool:

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.hf import guidance, models, patches, runner
-from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf import guidance, models, padding, patches, runner
+from lapa2_ext.hf.context import CONTEXT, ForwardContext, tracking
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import Fading, layer_windows
@@ -56,7 +56,7 @@ class GenerateCall:
         self._chunked = bool(models.generation_setting(model, options, "prefill_chunk_size"))
         base = models.base_of(model)  # a lazy mask cannot enter a compiled graph
         self._may_compile = self._chunked or "forward" in vars(base) or base._compiled_call_impl
-        self._narrowest = min(filter(None, layer_windows(model)), default=None)
+        self._narrowest = min(filter(None, layer_windows(model).values()), default=None)
         self._fading = Fading(model, table)
         self._last: tuple[ForwardContext, int] | None = None
 
@@ -86,14 +86,14 @@ class GenerateCall:
             in_prompt=not generated,
         )
         weights = bool(inputs.get("output_attentions", self._config_wants_weights))
-        self._last = (ForwardContext(metadata, weights, guidance=self._table), end)
+        self._last = (ForwardContext(metadata, weights, (*inputs,), guidance=self._table), end)
         return self._last[0]
 
     def check_last_pass(self) -> None:
         if self._last is None:
             raise RuntimeError(f"{self._name} cannot be steered: it prepares its inputs elsewhere")
         context, end = self._last
-        context.require_used(self._name)
+        context.require_used(self._name, self._table)
         keys = min(keys for _, keys in context.seen)
         is_biased = context.metadata.has_bias or context.metadata.loops
         if is_biased and keys < min(end, self._narrowest or end):
@@ -122,7 +122,7 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
     """Bias what `model.generate` does in this thread. Other threads may run calls of their own."""
     base = models.base_of(model)
     # For a soft prompt, PEFT puts its own method in the place of the base model's at each call.
-    owner = model if models.virtual_tokens(model) else base
+    owner = model if models.prompt_adapter(model) else base
     name = "prepare_inputs_for_generation"
     outer = _running.calls
 
@@ -130,7 +130,13 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
         return patches.shadowed(owner, name, _adding_context(getattr(owner, name), id(base)))
 
     guiding = guidance.guiding(base) if call and call.is_guided else contextlib.nullcontext()
-    with patches.our_attention(model), patches.shared(owner, name, patch), guiding:
+    with (
+        patches.our_attention(model),
+        patches.shared(owner, name, patch),
+        patches.shared(base, CONTEXT, functools.partial(tracking, base)),
+        padding.masked(model),
+        guiding,
+    ):
         _running.calls = {**outer, id(base): call}
         try:
             yield

@@ -9,7 +9,7 @@ from torch import nn
 
 from lapa2_ext.control.guidance import guided
 from lapa2_ext.hf import patches
-from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 
 
 def guiding(model: nn.Module) -> AbstractContextManager[None]:
@@ -34,10 +34,12 @@ def _add_guidance(model: nn.Module, args: object, inputs: dict[str, Any], out: A
     if positions is None:
         positions = table.lengths_of(kv_len, count) - 1
     shadow = table.shadow(kv_len, count, context.metadata.decoding)
-    blind = model.forward(
-        **{name: inputs[name][:, -count:], CONTEXT: ForwardContext(shadow, borrowed=kept)},
-        position_ids=positions[..., -count:],
-        use_cache=False,
-        return_dict=True,
-    ).logits
+    borrowing = ForwardContext(shadow, borrowed=kept)
+    with holding(borrowing):
+        blind = model.forward(
+            **{name: inputs[name][:, -count:], CONTEXT: borrowing},
+            position_ids=positions[..., -count:],
+            use_cache=False,
+            return_dict=True,
+        ).logits
     out.logits = guided(out.logits, blind, table.guidance[:, None, None].to(blind.device))

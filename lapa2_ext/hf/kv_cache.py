@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
 from lapa2_ext.attention.metadata import Pages
+from lapa2_ext.hf.memory import require_memory
 from lapa2_ext.ops.inputs import BLOCK_MULTIPLE
 
 _BLOCK = BLOCK_MULTIPLE
@@ -107,11 +108,16 @@ class Blocks(Rows):
         return storage.view(storage.shape[1], -1, _BLOCK, storage.shape[3]).transpose(0, 1)
 
 
-def layout_for(real: Tensor, copies: int, common: int, slots: int, is_shareable: bool) -> Rows:
+def layout_for(
+    prompts: Cache, real: Tensor, copies: int, common: int, slots: int, is_shareable: bool
+) -> Rows:
     """`real` is [prompts, width], of which the first `common` slots are equal in all prompts."""
-    if is_shareable and (common or (copies > 1 and worth_sharing(real.shape[1]))):
-        return Blocks(real, copies, common, slots)
-    return Rows(copies, slots)
+    is_paged = is_shareable and (common or (copies > 1 and worth_sharing(real.shape[1])))
+    held = (x for layer in prompts.layers for x in (layer.keys, layer.values) if x is not None)
+    slot_bytes = sum(x[0, :, 0].nbytes for x in held if x.is_cpu)
+    own_slots = slots - real.shape[1] if is_paged else slots
+    require_memory(slot_bytes * own_slots * len(real) * copies, "the KV cache")
+    return Blocks(real, copies, common, slots) if is_paged else Rows(copies, slots)
 
 
 class _Layer(StaticLayer):  # type: ignore[misc]

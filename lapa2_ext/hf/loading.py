@@ -1,5 +1,7 @@
 """Loading a model by name, with errors that fit on one line."""
 
+import os
+import re
 from typing import Any
 
 import torch
@@ -9,8 +11,13 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+)
+
+_NUMERIC = re.compile(
+    r"\w+_token_id|(max|min)_\w+|num_(beams|return_sequences)|top_[kp]|temperature|\w+_(penalty|size)"
 )
 
 
@@ -21,7 +28,7 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(str(name))
         torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device {name!r} is not available: {_first_line(error)}") from error
+        raise ValueError(f"device {name!r} is not available: {_cause(error)}") from error
     return device
 
 
@@ -36,6 +43,7 @@ def load(
     name: str, device: torch.device, dtype: str = "auto", kind: Any = AutoModelForCausalLM
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model and its tokenizer. "auto" is float32 on a CPU, else the checkpoint's."""
+    _require_name(name, "a model")
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
     try:
@@ -43,10 +51,10 @@ def load(
     except OSError as error:
         raise ValueError(
             f"model {name!r} was not found: it is neither a model's folder nor a model "
-            f"that you can reach on Hugging Face ({_first_line(error)})"
+            f"that you can reach on Hugging Face ({_cause(error)})"
         ) from error
-    except ValueError as error:
-        raise ValueError(f"model {name!r} cannot be loaded: {_first_line(error)}") from error
+    except Exception as error:  # huggingface_hub's checks have classes of their own
+        raise ValueError(f"the config of {name!r} is not valid: {_cause(error)}") from error
     if config.is_encoder_decoder and kind is AutoModelForCausalLM:
         raise ValueError(f"model {name!r} is an encoder-decoder; LaPA² needs a decoder-only one")
     if not config.is_encoder_decoder and kind is AutoModelForSeq2SeqLM:
@@ -55,18 +63,52 @@ def load(
     try:
         model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
     except Exception as error:  # each file format has exceptions of its own
-        raise ValueError(f"model {name!r} cannot be loaded: {_first_line(error)}") from error
+        raise ValueError(f"model {name!r} cannot be loaded: {_cause(error)}") from error
+    _require_numbers(name, getattr(model, "generation_config", None))
     if report["missing_keys"] and kind is AutoModelForSequenceClassification:
         raise ValueError(f"model {name!r} is not a classifier: its head would be random")
     return model.to(device).eval(), tokenizer
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    _require_name(name, "a tokenizer")
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        raise ValueError(f"tokenizer {name!r} cannot be loaded: {_first_line(error)}") from error
+        raise ValueError(f"tokenizer {name!r} cannot be loaded: {_cause(error)}") from error
+    require_words(tokenizer)
+    return tokenizer
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
+def require_words(tokenizer: PreTrainedTokenizerBase) -> None:
+    """For a folder without a tokenizer's files, transformers makes up one of special tokens."""
+    added, size = tokenizer.added_tokens_decoder, tokenizer.vocab_size
+    ordinary = size + sum((token >= size) - text.special for token, text in added.items())
+    if ordinary < 2:
+        raise ValueError(
+            f"the tokenizer of {tokenizer.name_or_path or 'the model'!r} knows no words; "
+            "save the model's own tokenizer beside it"
+        )
+
+
+def _require_name(name: object, what: str) -> None:
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(
+            f"{what} must be given by its name or folder, not as {type(name).__name__}"
+        )
+
+
+def _require_numbers(name: str, settings: GenerationConfig | None) -> None:
+    """transformers does not check these until it computes with them."""
+    for key, value in settings.to_diff_dict().items() if settings else ():
+        parts = value if isinstance(value, list) else [value]
+        if _NUMERIC.fullmatch(key) and not all(isinstance(x, int | float | None) for x in parts):
+            raise ValueError(
+                f"the generation config of {name!r} has {key} = {value!r}, which is not a number"
+            )
+
+
+def _cause(error: BaseException) -> str:
+    """The first line, and the second if the first only introduces it."""
+    lines = [line.strip() for line in str(error).strip().split("\n")]
+    return " ".join(lines[: 1 + lines[0].endswith(":")])

@@ -77,3 +77,8 @@ def mask(
     lazy = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
     lazy.blocks = blocks
     return lazy
+
+
+def explicit_mask(*args: Any, **options: Any) -> Tensor | None:
+    options["allow_is_causal_skip"] = False
+    return mask(*args, **options)

@@ -76,7 +76,11 @@ def restore(owner: object, name: str) -> None:
 
 
 def our_attention(model: Model) -> AbstractContextManager[None]:
-    return attention_of(text_config(model), attention.NAME, attention.attention, masks.mask)
+    mask: Callable[..., Any]
+    name, mask = attention.NAME, masks.mask
+    if not base_of(model)._supports_sdpa:  # such a model may not take no mask for a causal one
+        name, mask = f"{name}_masked", masks.explicit_mask
+    return attention_of(text_config(model), name, attention.attention, mask)
 
 
 def tuned_for_decoding(model: Model) -> AbstractContextManager[None]:

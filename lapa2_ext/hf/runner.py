@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicCache
 
 from lapa2_ext.attention.metadata import with_tensors
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.guidance import guided
 from lapa2_ext.hf import guidance, kv_cache, models
-from lapa2_ext.hf.attention import CONTEXT, ForwardContext
+from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
+from lapa2_ext.hf.windows import layer_windows
+
+# The last holds nothing, for a layer that reads another's keys and values.
+_PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
 def obstacle(model: Model) -> str | None:
@@ -26,8 +31,8 @@ def obstacle(model: Model) -> str | None:
         return f"{name} does not support custom attention functions"
     if "position_ids" not in inspect.signature(base.forward).parameters:
         return f"{name} takes no position_ids"
-    kinds = {type(layer) for layer in DynamicCache(config=config).layers}
-    if getattr(base, "_is_stateful", False) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
+    kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
+    if getattr(base, "_is_stateful", False) or kinds - _PLAIN_CACHES:
         return f"{name} keeps a state beyond keys and values"
     if adapter and (
         adapter.is_prompt_learning
@@ -45,12 +50,16 @@ def require_guidable(model: Model) -> None:
 
 
 def length_obstacle(model: Model, slots: int) -> str | None:
-    """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache."""
+    """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache.
+    Moshi's window is in its cache alone, and ours keeps all keys."""
     config = models.text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
     switch = rope.get("original_max_position_embeddings")
     if rope.get("rope_type") == "longrope" and switch and slots > switch:
         return f"the model changes its position encoding after {switch} tokens"
+    window = min(filter(None, layer_windows(model).values()), default=slots)
+    if slots > window and not any(models.imports(model, name) for name in _WINDOW_MASKS):
+        return f"the model's cache drops keys after {window} tokens, which its mask does not"
     return None
 
 
@@ -99,7 +108,7 @@ class ModelRunner:
             logits = self._last_logits(ids[:, common:], real, cache, context)
 
         is_shareable, self._prefix = prefix is not None or context.shareable is not None, None
-        layout = kv_cache.layout_for(real, self._copies, common, self._slots, is_shareable)
+        layout = kv_cache.layout_for(cache, real, self._copies, common, self._slots, is_shareable)
         self._cache = kv_cache.DecodeCache(layout, cache)
         # The causal mask hides the slots still to come.
         mask = torch.nn.functional.pad(real, (0, layout.slots - real.shape[1]), value=True)
@@ -137,7 +146,7 @@ class ModelRunner:
         positions = (real.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         last = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
         logits = self._forward(ids, real, positions, cache, context, **last)[:, -1].float()
-        context.require_used(type(self._model).__name__)
+        context.require_used(type(self._model).__name__, self._table)
         return logits
 
     def _forward(
@@ -150,6 +159,7 @@ class ModelRunner:
         **options: Any,
     ) -> Tensor:
         options |= {models.CACHE: cache, CONTEXT: context, "use_cache": True, "return_dict": True}
-        out = self._model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
+        with holding(context):
+            out = self._model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
         logits: Tensor = out.logits
         return logits.to(ids.device)

@@ -15,12 +15,16 @@ from lapa2_ext.hf.origins import require_origin
 
 def require_fit(model: Model, prefixes: Sequence[SoftPrefix]) -> None:
     keys, values = keys_and_values(model, [0])
+    own, count = _shapes(keys + values), models.text_config(model).num_hidden_layers
+    # PEFT gives every layer the widest shape, even one that reads another's keys and values.
+    as_in_peft = [tuple(map(max, zip(*own, strict=True)))] * (2 * count)
     for prefix in prefixes:
-        fits = _shapes(prefix.keys + prefix.values) == _shapes(keys + values)
+        found = _shapes(prefix.keys + prefix.values)
+        fits = found == own or (not prefix.after_start and found == as_in_peft)
         require_origin(model, prefix.origin, f"the prefix {prefix.label!r}", fits)
 
 
-def _shapes(layers: Sequence[Tensor]) -> list[tuple[int, int]]:
+def _shapes(layers: Sequence[Tensor]) -> list[tuple[int, ...]]:
     return [(layer.shape[0], layer.shape[2]) for layer in layers]
 
 
@@ -59,6 +63,7 @@ class _PlantingLayer(DynamicLayer):  # type: ignore[misc]
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         keys, values = keys.clone(), values.clone()
         for row, slot, prefix in self._placed:
-            keys[row, :, slot : slot + prefix.slots] = prefix.keys[self._layer]
-            values[row, :, slot : slot + prefix.slots] = prefix.values[self._layer]
+            for target, layers in ((keys, prefix.keys), (values, prefix.values)):
+                own = layers[self._layer][: target.shape[1], :, : target.shape[3]]
+                target[row, :, slot : slot + prefix.slots] = own
         return super().update(keys, values, *args, **kwargs)

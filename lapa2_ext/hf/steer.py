@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -16,8 +17,8 @@ from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import steering_of_rows
-from lapa2_ext.hf import call, echo, late_threads, models, patches
-from lapa2_ext.hf.attention import CONTEXT
+from lapa2_ext.hf import call, echo, late_threads, models, padding, patches
+from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import RequestBuilder
@@ -93,6 +94,12 @@ def steer(
         """It adds the echo guard to `options`."""
         call.require_supported(model, options)
         (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
+        if not (real.all() or padding.is_harmless(model)):
+            warnings.warn(
+                f"padding changes the logits of {type(models.base_of(model)).__name__}, with or "
+                "without steering; pass one prompt at a time, or use lapa2_ext.generate",
+                stacklevel=3,
+            )
         builder, requests = RequestBuilder(tokenizer, virtual, heads=own_heads), []
         for row, steering in enumerate(steerings(len(real))):
             if prefix is not None and not steering.texts():

@@ -3,24 +3,31 @@
 import warnings
 
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.hf.models import Model, text_config
+from lapa2_ext.hf.models import Model, attention_layers, text_config
+
+_WINDOW_NAMES = ("sliding_window", "sliding_window_size", "attention_chunk_size")
 
 
-def layer_windows(model: Model) -> list[int | None]:
+def layer_windows(model: Model) -> dict[int, int | None]:
     """The most keys that a query sees in each attention layer, or None where it sees all."""
     config = text_config(model)
-    window = getattr(config, "sliding_window", None) or getattr(
-        config, "attention_chunk_size", None
-    )
-    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
-    return [window if "sliding" in kind or "chunked" in kind else None for kind in kinds]
+    window = next(filter(None, (getattr(config, name, None) for name in _WINDOW_NAMES)), None)
+    return {
+        layer: window if not kind or "sliding" in kind or "chunked" in kind else None
+        for layer, kind in attention_layers(model).items()
+    }
 
 
 class Fading:
     def __init__(self, model: Model, table: SpanTable) -> None:
-        steered = [x for layer, x in enumerate(layer_windows(model)) if table.layers.include(layer)]
+        steered = [
+            window
+            for layer, window in layer_windows(model).items()
+            if table.layers.include(layer)
+            and any(x._acts_at(*table.layers.place_of(layer)) for x in table.schedules)
+        ]
         self._slot: int | None = None
-        if table.schedules and None not in steered:
+        if steered and None not in steered:
             stops = table.slots[..., 1]
             self._slot = int(stops[stops > 0].min()) + max(filter(None, steered))
 

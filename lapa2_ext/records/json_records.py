@@ -1,6 +1,7 @@
 """Records from JSON Lines, from a JSON list, or from the one list in a JSON object."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -9,37 +10,64 @@ from typing import Any
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.source import MAX_RECORD, Source
 
-_SPACE = re.compile(r"\s*")
+_VALUE, _ITEM = re.compile(r"\S"), re.compile(r"[^\s,]")  # where the next one starts
 _DECODER = json.JSONDecoder()
 
 
 def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each record's first line and its fields."""
     renamed = functools.lru_cache(columns.renamed)
-    for line, value in _values(_Scanner(source), columns):
-        if not isinstance(value, dict):
-            wanted = next(iter(columns.required.values()))
-            raise source.error(line, f"expected an object with a {wanted!r} field")
+    for line, value in _values(source, columns):
+        for record in _unwrapped(value, columns):
+            if not isinstance(record, dict):
+                wanted = next(iter(columns.required.values()))
+                raise source.error(line, f"expected an object with a {wanted!r} field")
+            try:
+                names = renamed(tuple(record))
+            except ValueError as error:
+                raise source.error(line, str(error)) from None
+            yield line, dict(zip(names, record.values(), strict=True))
+
+
+def object_in(line: str) -> dict[str, Any] | None:
+    try:
+        return json.loads(line) if line.lstrip().startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _values(source: Source, columns: Columns) -> Iterator[tuple[int, Any]]:
+    """JSON Lines is read a line at a time. The text of any other JSON is held as a whole."""
+    lines = source.lines(limited=False)
+    for number, line in enumerate(lines, start=1):
+        if len(line) <= MAX_RECORD and (value := object_in(line)) is not None:
+            yield number, value
+        elif line.strip():
+            yield from _document(source, "".join(itertools.chain([line], lines)), number, columns)
+
+
+def _document(source: Source, text: str, line: int, columns: Columns) -> Iterator[tuple[int, Any]]:
+    """The items of a list, or else values that follow each other."""
+    (first, *others), text = columns.required.values(), text.strip()
+    is_list = text.startswith("[")
+    at, stop = int(is_list), len(text) - (is_list and text.endswith("]"))
+    while found := (_ITEM if is_list else _VALUE).search(text, at, stop):
+        line += text.count("\n", at, found.start())
         try:
-            names = renamed(tuple(value))
-        except ValueError as error:
-            raise source.error(line, str(error)) from None
-        yield line, dict(zip(names, value.values(), strict=True))
-
-
-def _values(scanner: "_Scanner", columns: Columns) -> Iterator[tuple[int, Any]]:
-    if scanner.skip("["):
-        first, *others = columns.required.values()
-        while not scanner.skip("]"):
-            line, value = scanner.value()
-            yield line, {first: value} if isinstance(value, str) and not others else value
-            if not scanner.skip(",") and scanner.peek() != "]":
-                raise scanner.invalid("the list needs a comma or its closing bracket")
-        if scanner.peek():
-            raise scanner.invalid("more follows the list")
-    while scanner.peek():
-        line, value = scanner.value()
-        yield from ((line, record) for record in _unwrapped(value, columns))
+            value, at = _DECODER.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            noticed = line + text.count("\n", found.start(), error.pos)
+            where = f", noticed in line {noticed}" * (noticed != line)
+            cause = error.msg.removesuffix(" at") + where
+            raise source.error(line, f"not valid JSON ({cause})") from None
+        except RecursionError:
+            raise source.error(line, "not valid JSON (it is nested too deeply)") from None
+        if at - found.start() > MAX_RECORD:
+            raise source.too_large(line)
+        yield line, {first: value} if is_list and isinstance(value, str) and not others else value
+        line += text.count("\n", found.start(), at)
+    if is_list and stop == len(text):
+        raise source.error(line, "not valid JSON (the list lacks its closing bracket)")
 
 
 def _unwrapped(value: Any, columns: Columns) -> list[Any]:
@@ -47,63 +75,3 @@ def _unwrapped(value: Any, columns: Columns) -> list[Any]:
         return [value]
     lists = [x for x in value.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
     return lists[0] if len(lists) == 1 and not columns.missing([*lists[0][0]]) else [value]
-
-
-class _Scanner:
-    """Reads one value at a time, and holds little more than that value."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self._pieces = source, source.pieces()
-        self._text, self._at, self._line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            assert space
-            self._advance(space.end())
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def skip(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
-
-    def value(self) -> tuple[int, Any]:
-        self.peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                break
-            except json.JSONDecodeError as error:
-                cut_short = "Unterminated" in error.msg or not self._text[error.pos + 12 :].strip()
-                if cut_short and len(self._text) - self._at > MAX_RECORD:
-                    raise self._source.too_large(self._line) from None
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                if not (cut_short and self._read_more()):
-                    where = "" if line == self._line else f", noticed in line {line}"
-                    raise self.invalid(error.msg.removesuffix(" at") + where) from None
-            except RecursionError:
-                raise self.invalid("it is nested too deeply") from None
-        if end - self._at > MAX_RECORD:
-            raise self._source.too_large(self._line)
-        line = self._line
-        self._advance(end)
-        return line, value
-
-    def invalid(self, cause: str) -> ValueError:
-        return self._source.error(self._line, f"not valid JSON ({cause})")
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        """At least as much again, so that a long value is parsed only a few times."""
-        parts, size = [self._text[self._at :]], 0
-        while size <= len(parts[0]) and (piece := next(self._pieces, None)) is not None:
-            parts.append(piece)
-            size += len(piece)
-        self._text, self._at = "".join(parts), 0
-        return size > 0

@@ -1,7 +1,6 @@
 """The one reader of users' files. docs/files.md says what it takes."""
 
 import io
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,9 +37,14 @@ class Records:
     """
 
     def __init__(
-        self, path: Path, columns: Columns, form: Format | None = None, whole: bool = False
+        self,
+        path: Path,
+        columns: Columns,
+        form: Format | None = None,
+        whole: bool = False,
+        encoding: str | None = None,
     ) -> None:
-        self._source, self._columns, self._whole = Source(path), columns, whole
+        self._source, self._columns, self._whole = Source(path, encoding), columns, whole
         self.format = form or self._guess_format(path.suffix.lower())
         self._count = sum(1 for _ in self)
         if not self._count:
@@ -58,7 +62,7 @@ class Records:
     def _guess_format(self, suffix: str) -> Format:
         pieces = enumerate(map(str.strip, self._source.pieces()), start=1)
         line, first = next(((n, piece) for n, piece in pieces if piece), (1, ""))
-        if _is_json_object(first):  # whatever the file's name
+        if json_records.object_in(first) is not None:  # whatever the file's name
             return Format.json
         if suffix in _SUFFIXES:
             return _SUFFIXES[suffix]
@@ -70,19 +74,16 @@ class Records:
         if self._whole and suffix and not (header and header.line == line and header.names[1:]):
             return Format.text  # a document may have a line that says "Article"
         if header and header.line == line:
+            if header.names[1:] and (header.spaced or not tables.fits(self._source, header)):
+                self._source.doubt(
+                    line, "read as a table's header; if it is not, give --format text"
+                )
             return Format.csv
         if header and len(header.names) > 1:
             raise self._source.error(
                 header.line, "this may be a table's header; give --format csv or --format text"
             )
         return Format.csv if suffix != ".txt" and _LIKE_A_HEADER.fullmatch(first) else Format.text
-
-
-def _is_json_object(line: str) -> bool:
-    try:
-        return line.startswith("{") and isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
 
 
 def _read_lines(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:

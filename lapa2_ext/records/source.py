@@ -1,29 +1,45 @@
 """A file or standard input as text, which can be read several times in constant memory."""
 
+import itertools
 import json
 import os
 import re
 import sys
 import tempfile
+import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+
+import chardet
 
 STANDARD_INPUT = Path("-")
 MAX_RECORD = 16_000_000  # characters: five times War and Peace
 
 _PIECE = 1 << 16
 _MAX_LINE_BYTES = 16 * MAX_RECORD  # one line of JSON may hold many records
-_NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
+_PACKED = {
+    b"PK\x03\x04": "a workbook or a zip archive; save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "a workbook or a Word document; save it as CSV or text",
+    b"\x1f\x8b": "compressed with gzip; unpack it",
+    b"BZh91AY": "compressed with bzip2; unpack it",
+    b"\xfd7zXZ": "compressed with xz; unpack it",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it",
+    b"7z\xbc\xaf": "a 7-Zip archive; unpack it",
+    b"PAR1": "a Parquet table; export it as JSON Lines or CSV",
+    b"ARROW1\0": "an Arrow table; export it as JSON Lines or CSV",
+    b"SQLite format 3": "an SQLite database; export it as JSON Lines or CSV",
+    b"%PDF-": "a PDF document; save it as text",
+    b"{\\rtf": "an RTF document; save it as plain text",
+}
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_DECODED = re.compile("[^\0-\x7f\ud800-\udfff]")
-_NOT_WESTERN = re.compile("[\udc80-\udcff]{5}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 
 class Source:
     """It reads a private copy, so that a long job is safe from changes to the file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         piped = path == STANDARD_INPUT
         self.name = "standard input" if piped else str(path)
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -33,8 +49,22 @@ class Source:
             while line_bytes <= _MAX_LINE_BYTES and (chunk := f.read(_PIECE)):
                 self._copy.write(chunk)
                 line_bytes = 0 if b"\n" in chunk or b"\r" in chunk else line_bytes + len(chunk)
+        self._copy.flush()
+        self._doubted = False
+        self._copy.seek(0)
+        head = self._copy.read(16)
+        for signature, kind in _PACKED.items():
+            if head.startswith(signature):
+                raise ValueError(f"{self.name} is {kind}")
+        self._encoding = _checked(encoding) if encoding else self._detected(head)
         if line_bytes > _MAX_LINE_BYTES:
             raise self.too_large(sum(piece.endswith("\n") for piece in self.pieces()) + 1)
+
+    def doubt(self, line: int, cause: str) -> None:
+        """Warns of the first line that could be read in another way."""
+        if not self._doubted:
+            self._doubted = True
+            warnings.warn(f"{self.place(line)}: {cause}", stacklevel=1)
 
     def error(self, line: int, cause: str) -> ValueError:
         return ValueError(f"{self.place(line)}: {cause}")
@@ -45,47 +75,62 @@ class Source:
     def place(self, line: int) -> str:
         return f"{self.name}, line {line}"
 
-    def lines(self) -> Iterator[str]:
-        line, number = "", 1
+    def lines(self, limited: bool = True) -> Iterator[str]:
+        pieces, size, number = [], 0, 1
         for piece in self.pieces():
-            line += piece
-            if len(line) > MAX_RECORD:
+            pieces.append(piece)
+            if (size := size + len(piece)) > MAX_RECORD and limited:
                 raise self.too_large(number)
-            if line.endswith("\n"):
-                yield line
-                line, number = "", number + 1
-        if line:
-            yield line
+            if piece.endswith("\n"):
+                yield "".join(pieces)
+                pieces, size, number = [], 0, number + 1
+        if pieces:
+            yield "".join(pieces)
 
     def pieces(self) -> Iterator[str]:
         """The lines, long ones in parts. Every line end is \\n. A new reading ends the last."""
-        self._copy.flush()
-        descriptor = self._copy.fileno()
+        descriptor, line, starts_line = self._copy.fileno(), 1, True
         os.lseek(descriptor, 0, os.SEEK_SET)
-        if (head := os.pread(descriptor, 4, 0)).startswith(_NOT_TEXT):
-            raise ValueError(f"{self.name} is a workbook or an archive; save it as CSV")
-        encoding = json.detect_encoding(head)
-        name = encoding.upper().removesuffix("-SIG")
-        errors = "surrogateescape" if name == "UTF-8" else "surrogatepass"
-        # Without a byte-order mark, the first letter beyond ASCII tells UTF-8 from Windows-1252.
-        western, line, starts_line = None if encoding == "utf-8" else False, 1, True
-        with os.fdopen(descriptor, encoding=encoding, errors=errors, closefd=False) as file:
+        invalid = f"not valid {self._encoding.upper()}; name the file's encoding with --encoding"
+        with os.fdopen(
+            descriptor, encoding=self._encoding, errors="surrogateescape", closefd=False
+        ) as file:
             try:
                 while piece := file.readline(_PIECE):
                     if "\0" in piece:
                         raise self.error(line, "a zero byte, so this is not a text file")
-                    if not piece.isascii():
-                        western = not _DECODED.search(piece) if western is None else western
-                        piece = self._decoded(piece, western, line, name)
+                    if _UNDECODED.search(piece):
+                        raise self.error(line, invalid)
                     yield piece.removeprefix("\ufeff") if starts_line else piece
                     starts_line = piece.endswith("\n")
                     line += starts_line
-            except UnicodeDecodeError:
-                raise self.error(line, f"not valid {name} from here on") from None
+            except UnicodeError:
+                raise self.error(line, invalid) from None
 
-    def _decoded(self, piece: str, western: bool, line: int, encoding: str) -> str:
-        if not western and _UNDECODED.search(piece):
-            raise self.error(line, f"not valid {encoding}; save the file as UTF-8")
-        if western and (_DECODED.search(piece) or _NOT_WESTERN.search(piece)):
-            raise self.error(line, "the file is neither UTF-8 nor Windows-1252; save it as UTF-8")
-        return piece.encode(errors="surrogateescape").decode("cp1252") if western else piece
+    def _detected(self, head: bytes) -> str:
+        """Statistics cannot tell the older encodings apart in a short text, so only one is offered.
+        The first line beyond ASCII decides, so that a damaged later one is an error."""
+        if (marked := json.detect_encoding(head)) != "utf-8":
+            return marked
+        self._copy.seek(0)
+        line = next((line for line in self._copy if not line.isascii()), b"")
+        sample = b"".join(x[0] + b" " for x in itertools.islice(_BEYOND_ASCII.finditer(line), 100))
+        found = chardet.detect(
+            sample, max_bytes=len(sample) + 1, include_encodings=["utf-8", "cp1252"]
+        )
+        if found["encoding"] == "utf-8":
+            return "utf-8"
+        warnings.warn(
+            f"{self.name} is not Unicode, so the encoding Windows-1252 is assumed; "
+            "name another with --encoding",
+            stacklevel=1,
+        )
+        return "cp1252"
+
+
+def _checked(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise ValueError(f"there is no encoding {encoding!r}; try utf-8 or cp1250") from None
+    return encoding

@@ -20,13 +20,36 @@ class Header(NamedTuple):
     spaced: bool  # a space follows each delimiter
 
 
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    last_line: str  # as written
+
+
 def find_header(source: Source, columns: Columns) -> Header | None:
     """The first line that names the required columns, unless it is a title such as "Prompt"."""
+    return next(iter(_headers(source, columns)), None)
+
+
+def _headers(source: Source, columns: Columns) -> list[Header]:
+    """The likeliest one, and then any rival."""
     found = [x for x in _candidates(source) if not columns.missing(x.names)]
-    wider = (x for x in found if sum(map(bool, x.names)) > 1)
-    if found and sum(map(bool, found[0].names)) == 1:
-        return next((x for x in wider if x.line <= found[0].line + 3), found[0])
-    return next(wider, None)
+    wider = [x for x in found if sum(map(bool, x.names)) > 1][:1]
+    if not found or sum(map(bool, found[0].names)) > 1:
+        return wider
+    if not wider or wider[0].line > found[0].line + 3:
+        return found[:1]
+    is_prose = wider[0].spaced and not fits(source, wider[0])
+    return [found[0], *wider] if is_prose else [*wider, found[0]]
+
+
+def fits(source: Source, header: Header) -> bool:
+    """Whether the first rows under it have a cell for each of its names."""
+    try:
+        rows = itertools.islice(_rows(source, header, quoted=True), _TITLE_LINES)
+        return {len(row.cells) for row in rows if row.cells} == {len(header.names)}
+    except ValueError:
+        return header.delimiter == "\t"
 
 
 def _candidates(source: Source) -> Iterator[Header]:
@@ -48,29 +71,57 @@ def _names(line: str, delimiter: str) -> list[str]:
 def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each record's first line and its fields."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD + 1))
-    header = find_header(source, columns) or _likeliest_header(source)
-    if header is None:
+    headers = _headers(source, columns)
+    if (header := headers[0] if headers else _likeliest_header(source)) is None:
         return
     try:
         names = columns.renamed([x or f"column_{i}" for i, x in enumerate(header.names, start=1)])
     except ValueError as error:
         raise source.error(header.line, str(error)) from None
+    _doubt_header(source, header, headers[1:])
     present = [name for name in columns.required if name in names] or [str(columns.stand_in)]
-    needed = 1 + max(map(names.index, present))
+    needed, is_ours = 1 + max(map(names.index, present)), "format_version" in names
     # Programs write TSV with no quoting, and spreadsheets with it.
-    quoted = header.delimiter != "\t" or _is_well_quoted(source, header)
-    for line, cells in _rows(source, header, quoted):
-        stripped = [cell.strip() for cell in cells]
+    quoted = header.delimiter != "\t" or is_ours or _is_well_quoted(source, header)
+    narrowest, widest = len(names), None
+    for row in _rows(source, header, quoted):
+        line, cells, stripped = row.line, row.cells, [cell.strip() for cell in row.cells]
         if not any(stripped) or (len(names) > 1 and stripped == header.names):
             continue
+        count = f"{len(cells)} cells under a header of {len(names)}"
+        if len(cells) < len(names) and (is_ours or not row.last_line.endswith("\n")):
+            cut = f"{count}, so the row seems to be cut off; complete it or remove it"
+            if is_ours or columns.are_results:
+                raise source.error(line, cut)
+            source.doubt(line, cut)
+        quoting = f"a text that holds {header.delimiter!r} or a line break needs double quotes"
         if len(cells) < needed or any(stripped[len(names) :]):
-            raise source.error(
-                line,
-                f"{len(cells)} cells under a header of {len(names)}; "
-                f"a text that holds {header.delimiter!r} or a line break needs double quotes",
-            )
+            raise source.error(line, f"{count}; {quoting}")
+        # A delimiter within an unquoted text would move its end into the next column.
+        narrowest = min(narrowest, len(cells))
+        if (
+            any(stripped[needed:])
+            and not is_ours
+            and header.delimiter in ",;"
+            and '"' not in row.last_line
+        ):
+            widest = widest if widest and len(widest.cells) >= len(cells) else row
+            if cells[needed].startswith(" ") or not header.names[needed]:
+                source.doubt(line, f"the {names[needed - 1]} may go on in the next cell; {quoting}")
+        if widest and len(widest.cells) > narrowest:
+            source.doubt(widest.line, f"the row has more cells than others; {quoting}")
         named = zip(names, header.names, itertools.chain(cells, itertools.repeat("")), strict=False)
         yield line, {name: cell for name, given, cell in named if given or cell.strip()}
+
+
+def _doubt_header(source: Source, header: Header, rivals: list[Header]) -> None:
+    above = [line for line in itertools.islice(source.lines(), header.line - 1) if line.strip()]
+    if rivals:
+        source.doubt(rivals[0].line, f"this could be the header, but line {header.line} is taken")
+    elif above and header.spaced:  # as in prose
+        source.doubt(
+            header.line, "this is taken for the header, and the lines above it are left out"
+        )
 
 
 def _likeliest_header(source: Source) -> Header | None:
@@ -89,11 +140,11 @@ def _is_well_quoted(source: Source, header: Header) -> bool:
     return True
 
 
-def _rows(source: Source, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    first, size = header.line + 1, 0
+def _rows(source: Source, header: Header, quoted: bool) -> Iterator[_Row]:
+    first, size, line = header.line + 1, 0, ""
 
     def measured(lines: Iterable[str]) -> Iterator[str]:
-        nonlocal size
+        nonlocal size, line
         for line in lines:
             if (size := size + len(line)) > MAX_RECORD:
                 raise source.too_large(first)
@@ -108,7 +159,7 @@ def _rows(source: Source, header: Header, quoted: bool) -> Iterator[tuple[int, l
     )
     try:
         for cells in rows:
-            yield first, cells
+            yield _Row(first, cells, line)
             first, size = header.line + rows.line_num + 1, 0
     except csv.Error:
         raise source.error(

@@ -15,17 +15,6 @@ from lapa2_ext.records.results import Line, layout_for
 DIGEST = "job_digest"  # the field that stands for all that a line does not show of its job
 
 
-def require_writable(path: Path, overwrite: bool, resumable: bool = False) -> None:
-    """Fail now, rather than after a model has loaded."""
-    if path.is_dir():
-        raise ValueError(f"the output {path} is a folder")
-    if not path.parent.is_dir():
-        raise ValueError(f"the output's folder {path.parent} does not exist")
-    if not overwrite and path.is_file() and path.stat().st_size:
-        resume = "--resume to go on with it, or " * resumable
-        raise ValueError(f"{path} already exists; pass {resume}--overwrite to replace it")
-
-
 class Writer(contextlib.AbstractContextManager["Writer"]):
     """To `path`, or to standard output. Nothing in the file is lost before the first `write`."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, AttentionType
@@ -30,7 +31,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, spec: Any, names: list[str], config: Any, device: torch.device) -> None:
         super().__init__(spec, names, config, device)
         self._requests, heads = Requests.latest, checkpoints.heads_of(config)
-        captures = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        captures = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         most = config.scheduler_config.max_num_seqs
         self._planner = Planner(most, heads is not None, captures, device)
         depths = Layers(config.model_config.hf_text_config.num_hidden_layers)

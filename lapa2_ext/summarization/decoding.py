@@ -42,6 +42,7 @@ def decode(
         rows = summarizer.model.generate(
             **summarizer.inputs(sources),
             decoder_input_ids=opening,
+            decoder_start_token_id=summarizer.decoder_opening[0],
             logits_processor=[ending],
             num_beams=beams,
             no_repeat_ngram_size=3,

@@ -1,17 +1,18 @@
 """A summariser with its options, which turns documents into summaries a batch at a time."""
 
-import gc
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lapa2_ext.decoding.engine import Result, is_out_of_memory
+from lapa2_ext.decoding.engine import Result
+from lapa2_ext.hf.memory import BatchLimit
 from lapa2_ext.summarization import decoding, long_inputs
 from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
 from lapa2_ext.summarization.sentences import sentences_of
 from lapa2_ext.summarization.summarizer import Ids, Summarizer
 
 _OVERRUN = 100  # tokens past the wanted length, at which a summary is cut off
+_MOST_BEAMS = 1000
 
 
 class SummaryEngine:
@@ -26,7 +27,9 @@ class SummaryEngine:
         self._summarizer, self._exact, self._chose_long_input = summarizer, exact, bool(long_input)
         own_beams = summarizer.model.generation_config.num_beams or 1
         self.beams = checked_count("beams", own_beams if beams is None else beams)
-        self._batch_size = checked_count("batch_size", batch_size)
+        if self.beams > _MOST_BEAMS:
+            raise ValueError(f"{self.beams:,} beams exceed the limit of {_MOST_BEAMS:,}")
+        self._limit = BatchLimit(checked_count("batch_size", batch_size), "documents", "beams")
         if (long_input or DEFAULT_LONG_INPUT) not in [*LongInput]:
             raise ValueError(
                 f"long_input must be one of {', '.join(LongInput)}, not {long_input!r}"
@@ -84,19 +87,14 @@ class SummaryEngine:
         self, sources: Sequence[Ids], lengths: Sequence[int], most: Sequence[int], exact: bool
     ) -> list[Ids]:
         done: list[Ids] = []
-        while len(done) < len(sources):
-            part = slice(len(done), len(done) + self._batch_size)
-            try:
-                done += decoding.decode(
-                    self._summarizer, sources[part], lengths[part], most[part], exact, self.beams
-                )
-                continue
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or len(sources[part]) == 1:
-                    raise
-            gc.collect()  # only here, past the handler, is the failed attempt's memory free
-            self._batch_size = len(sources[part]) // 2
-            self._warn(f"out of memory; going on with {self._batch_size} documents at a time")
+
+        def next_batch(size: int) -> list[Ids]:
+            part = slice(len(done), len(done) + size)
+            batch = sources[part], lengths[part], most[part]
+            return decoding.decode(self._summarizer, *batch, exact, self.beams)
+
+        while left := len(sources) - len(done):
+            done += self._limit.run(next_batch, left)
         return done
 
     def _warn(self, message: str) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lapa2_ext.hf import models
+from lapa2_ext.hf import loading, models
 from lapa2_ext.summarization import laam
 
 Ids = list[int]
@@ -29,6 +29,7 @@ class Summarizer:
                 f"{type(self.model).__name__} is not a summariser; load an encoder-decoder, "
                 "such as T5 or BART, with AutoModelForSeq2SeqLM"
             )
+        loading.require_words(tokenizer)
         note = getattr(config, _NOTE, None)
         if note is not None and (version := note.get("format_version")) != _FORMAT_VERSION:
             raise ValueError(
@@ -40,12 +41,13 @@ class Summarizer:
         self._prefix: str = (note or task).get("prefix", "")
         self.window: int = note["window"] if note else _window(config, tokenizer)
         self.end: int = tokenizer.eos_token_id
-        self._before_source = self._opening(tokenizer(self._prefix.rstrip()).input_ids)
-        before_summary = self._opening(tokenizer(text_target="").input_ids)
-        start = self.model.generation_config.decoder_start_token_id
-        self.decoder_opening: Ids = [start, *before_summary]
-        self.room = self.window - len(self._before_source) - 1  # for a source's own tokens
-        positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
+        self._before_source, self._after_source = self._around(
+            tokenizer(self._prefix.rstrip()).input_ids
+        )
+        self.decoder_opening = self._decoder_opening()
+        # For a source's own tokens.
+        self.room = self.window - len(self._before_source) - len(self._after_source)
+        positions = _positions(config, "decoder") or _NO_LIMIT
         self.longest_summary: int = positions - len(self.decoder_opening) - 1
 
     def write_note(self, **training: Any) -> None:
@@ -57,6 +59,7 @@ class Summarizer:
         ids: Ids = self.tokenizer.encode(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False
         )
+        models.require_known(self.model, ids)
         return ids
 
     def decode(self, ids: Ids) -> str:
@@ -64,7 +67,7 @@ class Summarizer:
         return str(self.tokenizer.decode(ids, **plain)).strip()
 
     def inputs(self, sources: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-        rows = [[*self._before_source, *source, self.end] for source in sources]
+        rows = [[*self._before_source, *source, *self._after_source] for source in sources]
         return {
             "input_ids": self.padded(rows, self.tokenizer.pad_token_id or 0),
             "attention_mask": self.padded([[1] * len(row) for row in rows], 0),
@@ -83,14 +86,37 @@ class Summarizer:
         return laam.length_aware(
             self.model,
             [len(self.decoder_opening) + length for length in lengths],
-            [self.window - self.room + len(source) for source in sources],
+            [len(self._before_source) + len(source) + 1 for source in sources],
         )
 
-    def _opening(self, ids: Ids) -> Ids:
-        return ids[: ids.index(self.end)] if self.end in ids else ids
+    def _around(self, ids: Ids) -> tuple[Ids, Ids]:
+        """What stands before an empty text and after it. mBART puts its language code last."""
+        at = ids.index(self.end) if self.end in ids else len(ids)
+        return ids[:at], ids[at:] or [self.end]
+
+    def _decoder_opening(self) -> Ids:
+        """The start token and any language code. With none named, it is the source's language."""
+        settings, tokenizer = self.model.generation_config, self.tokenizer
+        has_target = getattr(tokenizer, "tgt_lang", "") is not None
+        empty = tokenizer(text_target="") if has_target else tokenizer("")
+        before, after = self._around(empty.input_ids)
+        if settings.forced_bos_token_id is not None:
+            before = [settings.forced_bos_token_id]
+        for start in (settings.decoder_start_token_id, *after[1:], settings.bos_token_id):
+            if start is not None:
+                return [start, *before]
+        raise ValueError("the model's generation config names no decoder_start_token_id")
+
+
+def _positions(config: Any, side: str) -> int | None:
+    """Of the "encoder" or the "decoder"."""
+    own = getattr(config, f"max_{side}_position_embeddings", None)
+    return own or getattr(getattr(config, side, config), "max_position_embeddings", None)
 
 
 def _window(config: Any, tokenizer: PreTrainedTokenizerBase) -> int:
-    names = ("max_encoder_position_embeddings", "max_position_embeddings")
-    limits = [tokenizer.model_max_length, *(getattr(config, name, None) for name in names)]
+    if hasattr(config, "max_encoder_position_embeddings"):  # LED, whose tokenizer may be BART's
+        multiple = max(models.token_list(config.attention_window))  # it pads its input to that
+        return int(config.max_encoder_position_embeddings // multiple * multiple)
+    limits = (tokenizer.model_max_length, _positions(config, "encoder"))
     return int(min((x for x in limits if x and x < _NO_LIMIT), default=_USUAL_WINDOW))

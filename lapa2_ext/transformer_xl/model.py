@@ -37,6 +37,11 @@ class Shape:
         if self.width % self.heads or self.width % 2:
             raise ValueError(f"the width must be even, and a multiple of the {self.heads} heads")
 
+    def training_bytes(self, rows: int, mem_len: int, text: int) -> int:
+        """At least: weights, gradients, Adam's moments, and one segment's attention."""
+        scores = rows * self.heads * min(self.segment, text) * min(self.segment + mem_len, text)
+        return 4 * self.layers * (4 * 13 * self.width**2 + scores)
+
 
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:

@@ -28,6 +28,17 @@ class Reader:
         for first in range(0, len(given), size):
             self._read(given[first : first + size], bias=0)
 
+    @classmethod
+    def of(
+        cls, model: TransformerXL, prefix: str, prompt: str, mem_len: int, alpha: float
+    ) -> "Reader":
+        """A space parts the texts, unless one has it."""
+        touching = prefix and prompt and not (prefix[-1].isspace() or prompt[0].isspace())
+        given = (
+            x.encode(errors="surrogateescape") for x in (prefix, " " * bool(touching) + prompt)
+        )
+        return cls(model, next(given), next(given), mem_len, alpha)
+
     def feed(self, byte: int) -> None:
         assert self._memory is not None
         keys, size = torch.tensor([self._memory[0].shape[1] + 1, max(self._pinned, 1)])

@@ -40,7 +40,7 @@ def test_accuracy_by_position():
 
 
 def test_a_text_beyond_the_judges_window_is_read_to_its_end():
-    judge = scorers.Judge(SENTIMENT_JUDGE, [], CPU)
+    judge = scorers.Classifier(SENTIMENT_JUDGE, [], CPU)
     probabilities = judge.probabilities([GOOD * 62 + BAD * 124, GOOD])
     assert probabilities[:, 1].tolist() == pytest.approx([1 / 3, 1], abs=0.05)
 
@@ -71,7 +71,7 @@ def encoder(tmp_path):
 
 def test_a_zero_shot_judge_equals_the_pipeline(encoder):
     name, labels = encoder("contradiction", "neutral", "entailment"), ["sports", "world", "science"]
-    actual = scorers.Judge(name, labels, CPU).probabilities([GOOD, "Short."])
+    actual = scorers.Classifier(name, labels, CPU).probabilities([GOOD, "Short."])
     for row, found in zip(
         actual, pipeline("zero-shot-classification", name)([GOOD, "Short."], labels), strict=True
     ):

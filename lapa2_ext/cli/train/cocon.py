@@ -10,6 +10,7 @@ from lapa2_ext.cli.common import (
     DEFAULT_MODEL,
     DeviceOption,
     DType,
+    EncodingOption,
     FormatOption,
     OverwriteOption,
     TextColumnOption,
@@ -17,6 +18,7 @@ from lapa2_ext.cli.common import (
     whole_text,
 )
 from lapa2_ext.cli.train.shared import (
+    MOST_BATCH,
     MixedOption,
     RateOption,
     RestartOption,
@@ -26,7 +28,7 @@ from lapa2_ext.cli.train.shared import (
     require_rate,
     start,
 )
-from lapa2_ext.records.writer import require_writable
+from lapa2_ext.records.outputs import require_writable
 
 _CALIBRATION_SAMPLES = 256
 
@@ -37,11 +39,14 @@ def cocon(
     model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     text_column: TextColumnOption = "text",
     input_format: FormatOption = None,
+    encoding: EncodingOption = None,
     layer: Annotated[
         int | None, Option(min=1, help="Layers below the block.  [default: a third]")
     ] = None,
     steps: Annotated[int, Option(min=1, help="Updates. The last tenth use all four losses.")] = 300,
-    batch_size: Annotated[int, Option(min=1, help="Samples of 30 tokens in a step.")] = 8,
+    batch_size: Annotated[
+        int, Option(min=1, max=MOST_BATCH, help="Samples of 30 tokens in a step.")
+    ] = 8,
     learning_rate: RateOption = 5e-4,
     seed: SeedOption = 0,
     resume: RestartOption = True,
@@ -51,8 +56,8 @@ def cocon(
 ) -> None:
     """Learn a block that steers a frozen model with any text (CoCon)."""
     require_rate(learning_rate)
-    require_writable(output, overwrite)
-    text = whole_text(data, text_column, input_format)
+    require_writable(output, overwrite, data, model)
+    text = whole_text(data, text_column, input_format, encoding)
     accelerator, device = start(device)
 
     import torch
@@ -60,7 +65,7 @@ def cocon(
     from lapa2_ext.cocon.block import Block, fewest_heads
     from lapa2_ext.cocon.host import Host
     from lapa2_ext.cocon.learner import ContentLearner, samples_of
-    from lapa2_ext.hf import loading, origins
+    from lapa2_ext.hf import loading, models, origins
     from lapa2_ext.training import loop
     from lapa2_ext.training.checkpoint import digest
 
@@ -69,9 +74,9 @@ def cocon(
     dtype = DType.bfloat16 if mixed_precision else DType.float32
     network, tokenizer = load_model(model, device, dtype)
     host, origin = Host(network, tokenizer, layer), origins.origin_of(network)
-    samples = samples_of(
-        tokenizer.encode(text, add_special_tokens=False, verbose=False), host, seed
-    )
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    models.require_known(network, ids)
+    samples = samples_of(ids, host, seed)
 
     torch.manual_seed(seed)
     block = Block(host.width, fewest_heads(host.width), host.layer, origin)

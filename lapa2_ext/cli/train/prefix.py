@@ -14,6 +14,7 @@ from lapa2_ext.cli.common import (
     DeviceOption,
     DType,
     DTypeOption,
+    EncodingOption,
     FormatOption,
     OverwriteOption,
     TextColumnOption,
@@ -21,6 +22,7 @@ from lapa2_ext.cli.common import (
     read,
 )
 from lapa2_ext.cli.train.shared import (
+    MOST_BATCH,
     RateOption,
     RestartOption,
     SeedOption,
@@ -29,8 +31,8 @@ from lapa2_ext.cli.train.shared import (
     start,
 )
 from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.outputs import require_writable
 from lapa2_ext.records.reader import Record
-from lapa2_ext.records.writer import require_writable
 
 _MOST_LABELS = 64  # beyond, the column is hardly one of classes
 
@@ -41,15 +43,17 @@ def prefix(
     text_column: TextColumnOption = "text",
     label_column: Annotated[str, Option(help="The input's column with the labels.")] = "label",
     input_format: FormatOption = None,
+    encoding: EncodingOption = None,
     model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     contrastive: Annotated[
         bool, Option("--contrastive", help="Also teach each prefix to reject the others' texts.")
     ] = False,
     slots: Annotated[
-        int | None, Option(min=1, help="A prefix's length.  [default: 20; contrastive, 10]")
+        int | None,
+        Option(min=1, max=10_000, help="A prefix's length.  [default: 20; contrastive, 10]"),
     ] = None,
     steps: Annotated[int, Option(min=1, help="Updates of the prefixes.")] = 120,
-    batch_size: Annotated[int, Option(min=1, help="Texts in a step.")] = 8,
+    batch_size: Annotated[int, Option(min=1, max=MOST_BATCH, help="Texts in a step.")] = 8,
     max_tokens: Annotated[int, Option(min=2, help="Learn from this much of each text.")] = 64,
     learning_rate: RateOption = 1e-3,
     seed: SeedOption = 0,
@@ -60,8 +64,10 @@ def prefix(
 ) -> None:
     """Learn one soft prefix for each label, with the model frozen."""
     require_rate(learning_rate)
-    require_writable(output, overwrite)
-    records = read(data, Columns({"text": text_column, "label": label_column}), input_format)
+    require_writable(output, overwrite, data, model)
+    records = read(
+        data, Columns({"text": text_column, "label": label_column}), input_format, encoding
+    )
     pairs = [_text_and_label(record) for record in records]
     labels = sorted({label for _, label in pairs})
     if contrastive and len(labels) < 2:
@@ -87,6 +93,7 @@ def prefix(
         raise ValueError(f"--slots and --max-tokens exceed the model's window of {window}")
 
     encoded = tokenizer([text for text, _ in pairs], add_special_tokens=False, verbose=False)
+    models.require_known(network, (token for ids in encoded.input_ids for token in ids))
     examples = [
         Example(ids, labels.index(label))
         for ids, (_, label) in zip(encoded.input_ids, pairs, strict=True)

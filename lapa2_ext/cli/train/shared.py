@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from lapa2_ext.cli.common import require_extra
-
 if TYPE_CHECKING:
     from lapa2_ext.training.checkpoint import Checkpoint
+
+MOST_BATCH = 100_000
 
 TextOption = Annotated[Path, Option(help="A plain text, or records with a `text`.")]
 MixedOption = Annotated[
     bool | None, Option(help="Compute in bfloat16.  [default: where the device has it]")
 ]
-RateOption = Annotated[float, Option(help="At its peak.")]
-SeedOption = Annotated[int, Option(min=0, max=2**63 - 1)]
+RateOption = Annotated[float, Option(help="The learning rate at its peak.")]
+SeedOption = Annotated[int, Option(min=0, max=2**63 - 1, help="Makes the run repeatable.")]
 RestartOption = Annotated[
     bool, Option("--resume/--restart", help="What to do with an interrupted run.")
 ]
@@ -29,7 +29,6 @@ def require_rate(learning_rate: float) -> None:
 
 def start(device: str) -> tuple[Any, str]:
     """The accelerator, and this process's device."""
-    require_extra("train", "accelerate")
     from accelerate import Accelerator
 
     from lapa2_ext.hf.loading import choose_device
@@ -48,12 +47,3 @@ def checkpoint_for(
         checkpoint.path.unlink(missing_ok=True)
     accelerator.wait_for_everyone()
     return checkpoint
-
-
-def require_folder(output: Path, overwrite: bool) -> None:
-    if not output.parent.is_dir():
-        raise ValueError(f"the output's folder {output.parent} does not exist")
-    if output.exists() and not output.is_dir():
-        raise ValueError(f"the output {output} is a file, not a folder")
-    if output.exists() and any(output.iterdir()) and not overwrite:
-        raise ValueError(f"{output} is not empty; pass --overwrite to replace the model in it")

@@ -11,6 +11,7 @@ from lapa2_ext.cli.common import (
     ArticleColumnOption,
     DeviceOption,
     DType,
+    EncodingOption,
     FormatOption,
     OverwriteOption,
     load_summarizer,
@@ -19,15 +20,16 @@ from lapa2_ext.cli.common import (
     text_in,
 )
 from lapa2_ext.cli.train.shared import (
+    MOST_BATCH,
     MixedOption,
     RateOption,
     RestartOption,
     SeedOption,
-    require_folder,
     require_rate,
     start,
 )
 from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.outputs import require_folder
 
 LBD_STEPS, STEPS, BATCH_SIZE, LEARNING_RATE = 500, 150, 8, 1e-3
 
@@ -41,9 +43,12 @@ def summarizer(
         str, Option(help="The input's column with the summaries.")
     ] = "summary",
     input_format: FormatOption = None,
+    encoding: EncodingOption = None,
     lbd_steps: Annotated[int, Option(min=0, help="Updates on the extracts.")] = LBD_STEPS,
     steps: Annotated[int, Option(min=1, help="Updates on the real pairs, after those.")] = STEPS,
-    batch_size: Annotated[int, Option(min=1, help="Summaries in a step.")] = BATCH_SIZE,
+    batch_size: Annotated[
+        int, Option(min=1, max=MOST_BATCH, help="Summaries in a step.")
+    ] = BATCH_SIZE,
     learning_rate: RateOption = LEARNING_RATE,
     seed: SeedOption = 0,
     resume: RestartOption = True,
@@ -54,12 +59,11 @@ def summarizer(
     """Teach a summariser to write to a chosen length (LAAM)."""
     require_rate(learning_rate)
     output = output.absolute()
-    if output.resolve() == Path(model).resolve():
-        raise ValueError("the output must be another folder than the model's")
-    require_folder(output, overwrite)
+    require_folder(output, overwrite, data, model)
     columns = Columns({"article": article_column, "summary": summary_column}, aliases=ALIASES)
     texts = [
-        (text_in(x, "article"), text_in(x, "summary")) for x in read(data, columns, input_format)
+        (text_in(x, "article"), text_in(x, "summary"))
+        for x in read(data, columns, input_format, encoding)
     ]
     require_extra("summarize", "syntok")
     accelerator, device = start(device)

@@ -8,21 +8,23 @@ from typer import Option
 
 from lapa2_ext.cli.common import (
     DeviceOption,
+    EncodingOption,
     FormatOption,
     OverwriteOption,
     TextColumnOption,
     whole_text,
 )
 from lapa2_ext.cli.train.shared import (
+    MOST_BATCH,
     RateOption,
     RestartOption,
     SeedOption,
     TextOption,
     checkpoint_for,
-    require_folder,
     require_rate,
     start,
 )
+from lapa2_ext.records.outputs import require_folder
 
 
 def xl(
@@ -30,13 +32,16 @@ def xl(
     output: Annotated[Path, Option(help="The model's folder to write.")],
     text_column: TextColumnOption = "text",
     input_format: FormatOption = None,
-    layers: Annotated[int, Option(min=1)] = 4,
-    width: Annotated[int, Option(min=2)] = 128,
-    heads: Annotated[int, Option(min=1)] = 4,
+    encoding: EncodingOption = None,
+    layers: Annotated[int, Option(min=1, help="The number of layers.")] = 4,
+    width: Annotated[int, Option(min=2, help="The size of a hidden state.")] = 128,
+    heads: Annotated[int, Option(min=1, help="Attention heads in a layer.")] = 4,
     segment: Annotated[int, Option(min=1, help="Bytes in one pass.")] = 64,
     mem_len: Annotated[int, Option(min=0, help="Bytes of memory while training.")] = 128,
     steps: Annotated[int, Option(min=1, help="Updates.")] = 2000,
-    batch_size: Annotated[int, Option(min=1, help="Runs of segments in a step.")] = 8,
+    batch_size: Annotated[
+        int, Option(min=1, max=MOST_BATCH, help="Runs of segments in a step.")
+    ] = 8,
     learning_rate: RateOption = 4e-3,
     seed: SeedOption = 0,
     resume: RestartOption = True,
@@ -46,13 +51,14 @@ def xl(
     """Train a byte-level Transformer-XL from scratch."""
     require_rate(learning_rate)
     output = output.resolve()
-    require_folder(output, overwrite)
-    text = whole_text(data, text_column, input_format)
+    require_folder(output, overwrite, data)
+    text = whole_text(data, text_column, input_format, encoding)
     accelerator, device = start(device)
 
     import torch
 
     from lapa2_ext.hf.loading import choose_device
+    from lapa2_ext.hf.memory import require_memory
     from lapa2_ext.training import loop
     from lapa2_ext.training.checkpoint import digest
     from lapa2_ext.transformer_xl.model import Shape, TransformerXL
@@ -61,6 +67,9 @@ def xl(
     torch.manual_seed(seed)
     # The clamped distance must be common in training, for it stands for all longer ones.
     shape = Shape(layers, width, heads, segment, clamp=max(mem_len, segment // 2, 1))
+    if choose_device(device).type == "cpu":
+        size = shape.training_bytes(batch_size, mem_len, len(text))
+        require_memory(size, "training with these --layers, --width, --segment and --batch-size")
     learner = ByteLearner(TransformerXL(shape).to(choose_device(device)), mem_len)
     settings = loop.Settings(steps, batch_size, learning_rate, seed)
     run = {**vars(settings), "mem_len": mem_len}

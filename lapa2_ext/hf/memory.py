@@ -1,0 +1,57 @@
+"""Keeping a job within the memory."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+import torch
+from accelerate.utils.memory import find_executable_batch_size, should_reduce_batch_size
+
+T = TypeVar("T")
+
+
+def require_memory(size: int, what: str) -> None:
+    """Linux grants more than it has, and then kills the process. A GPU refuses by itself."""
+    if size > (free := psutil.virtual_memory().available):
+        raise MemoryError(f"{what} needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB are free")
+
+
+@dataclass
+class BatchLimit:
+    """The most items in a batch. It is halved each time that the memory runs out."""
+
+    size: int
+    items: str  # their name in messages
+    remedy: str  # what to lower when even the smallest batch does not fit
+
+    def run(self, job: Callable[[int], T], left: int, least: int = 1) -> T:
+        """`job` takes a batch size, which is between `least` and the items that are `left`."""
+        size, cause = max(min(self.size, left), least), ""
+
+        def attempt(size: int) -> T:
+            nonlocal cause
+            try:
+                return job(size)
+            except (MemoryError, torch.OutOfMemoryError) as error:
+                cause = f" ({error})" if str(error) else ""
+                raise RuntimeError("The batch ran out of memory.") from error  # accelerate's cue
+
+        def halve() -> int:
+            nonlocal size
+            if size <= least:
+                raise torch.OutOfMemoryError(f"out of memory{cause}; lower {self.remedy}")
+            self.size = size = max(size // 2, least)
+            warnings.warn(
+                f"out of memory; going on with {size} {self.items} at a time", stacklevel=1
+            )
+            return size
+
+        try:  # accelerate collects garbage before each first try, which would slow every batch
+            return attempt(size)
+        except RuntimeError as error:
+            if not should_reduce_batch_size(error):
+                raise
+        result: T = find_executable_batch_size(attempt, halve(), halve)()
+        return result

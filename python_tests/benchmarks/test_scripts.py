@@ -1,0 +1,59 @@
+"""Runs each benchmark in its quick form, on tiny models. No time or score is checked."""
+
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.docs import ROOT
+
+FOLDER = ROOT / "benchmarks"
+JUDGE = "build/reproduce/quick/openai-community--gpt2/topic-judge"
+SCRIPTS = {  # each one's arguments and a word of its output; some use an earlier one's files
+    **dict.fromkeys(("generation", "chats"), ("--quick", "vs stock")),
+    "memory": ("--quick", "peak MB"),
+    "op": ("--quick", "vs best biased"),
+    "options": ("--quick", "shared prefix"),
+    "prefill": ("--quick", "time ratio"),
+    "share": ("--quick", "token 2"),
+    "claim": ("--quick prompts.jsonl", "Air-Decoding"),
+    "default": ("--quick", "HeadFloor"),
+    "rules": ("--quick choosing harm time --results rules.json", "the default, uncalibrated"),
+    "reproduce": ("--quick data --results methods.csv", "NegPrompt"),
+    "figure": ("--table methods.csv --output methods.png", "wrote"),
+    "summaries": ("--quick articles.jsonl articles.jsonl --results laam.csv", "cut off"),
+    "cocon": (f"--quick block data {JUDGE}", "In the last 64"),
+    "transformer_xl": ("xl other.txt", "gzip -9"),
+}
+ELSEWHERE = {"families", "gpu_report", "serving"}  # each has tests of its own
+TRAINED = {"cocon": "block", "transformer_xl": "xl"}
+
+
+@pytest.fixture(scope="module")
+def folder(stand_ins, tmp_path_factory):
+    return shutil.copytree(stand_ins, tmp_path_factory.mktemp("benchmarks"), dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script(name, folder, lapa2, monkeypatch, capfd):
+    monkeypatch.chdir(folder)
+    if output := TRAINED.get(name):
+        system = name.removeprefix("transformer_")
+        assert not lapa2("train", system, "--data", "book.txt", "--output", output, "--steps", "1")[
+            0
+        ]
+    words, expected = SCRIPTS[name]
+    command = [str(FOLDER / f"{name}.py"), *words.split()]
+    if name == "chats":  # it starts processes that import it again
+        subprocess.run([sys.executable, *command], check=True)
+    else:
+        monkeypatch.syspath_prepend(FOLDER)
+        monkeypatch.setattr(sys, "argv", command)
+        runpy.run_path(command[0], run_name="__main__")
+    assert expected in capfd.readouterr().out
+
+
+def test_no_script_is_left_out():
+    scripts = {x.stem for x in FOLDER.glob("*.py") if '"__main__"' in x.read_text()}
+    assert scripts == {*SCRIPTS, *ELSEWHERE}
