@@ -28,7 +28,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import lapa2_ext
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-PROMPTS = [[1, 15, 9, 17, 21, 30, 14, 8, 27, 19, 33, 41], [1, 15, 9, 17, 25, 11, 38]]
+PROMPTS = [[1, 15, 9, 17, 42, 30, 14, 8, 27, 19, 33, 41], [1, 15, 9, 17, 45, 11, 38]]
 SPAN, ALPHA, NEW, TOLERANCE = range(1, 4), 1.5, 5, 1e-3
 STOCK = {"max_new_tokens": NEW, "min_new_tokens": None, "do_sample": False, "eos_token_id": None}
 STOCK |= {"suppress_tokens": None, "begin_suppress_tokens": None, "forced_eos_token_id": None}

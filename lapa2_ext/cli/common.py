@@ -49,7 +49,9 @@ OutputOption = Annotated[
     Path | None, Option(help="Write the results here: as .csv or .tsv, or else as JSON Lines.")
 ]
 ResumeOption = Annotated[bool, Option("--resume", help="Go on where --output ends.")]
-PromptOption = Annotated[list[str] | None, Option(help="A text to continue. Repeatable.")]
+PromptOption = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="A text to continue. Repeatable.")
+]
 InputOption = Annotated[
     Path | None,
     Option("--input", help="Prompts or chats in JSON Lines, JSON, CSV, TSV or text; - is stdin."),

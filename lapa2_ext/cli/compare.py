@@ -50,21 +50,24 @@ def compare(
     span: SpanOption = None,
     check: CheckOption = None,
     boost: Annotated[
-        list[float] | None, Option(help="A boost to try on each setting. Repeatable.")
+        list[float] | None, Option(metavar="X", help="A boost to try on each setting. Repeatable.")
     ] = None,
     guidance: Annotated[
-        list[float] | None, Option(help="A guidance to try, with --check. Repeatable.")
+        list[float] | None, Option(metavar="X", help="A guidance to try, with --check. Repeatable.")
     ] = None,
     heads: HeadsOption = None,
     prefill: PrefillOption = False,
     floor: Annotated[
-        list[float] | None, Option(help="A share floor to try, usually 0.1 to 0.3. Repeatable.")
+        list[float] | None,
+        Option(metavar="X", help="A share floor to try, usually 0.1 to 0.3. Repeatable."),
     ] = None,
     alpha: Annotated[
-        list[float] | None, Option(help="An alpha to try, usually 0.25 to 1. Repeatable.")
+        list[float] | None,
+        Option(metavar="X", help="An alpha to try, usually 0.25 to 1. Repeatable."),
     ] = None,
     bias: Annotated[
-        list[float] | None, Option(help="A constant bias to try, usually 0.5 to 2. Repeatable.")
+        list[float] | None,
+        Option(metavar="X", help="A constant bias to try, usually 0.5 to 2. Repeatable."),
     ] = None,
     judge: JudgeOption = None,
     target: TargetOption = None,

@@ -25,8 +25,9 @@ LabelsOption = Annotated[
 CheckOption = Annotated[
     list[str] | None,
     Option(
+        metavar="TEXT",
         help="What a reply must do, such as 'ends:Anything else?', 'never:Acme', 'sentences<=3', "
-        "'json' or 'regex:PATTERN'. Repeatable."
+        "'json' or 'regex:PATTERN'. Repeatable.",
     ),
 ]
 
@@ -39,8 +40,9 @@ def evaluate(
     metrics: Annotated[
         list[str] | None,
         Option(
+            metavar="TEXT",
             help="Any of accuracy, toxicity, perplexity, dist, repetition, echo, relevance, "
-            "rouge and length, with commas between.  [default: those that suit the file]"
+            "rouge and length, with commas between.  [default: those that suit the file]",
         ),
     ] = None,
     check: CheckOption = None,

@@ -41,10 +41,12 @@ def generate(
     overwrite: OverwriteOption = False,
     resume: ResumeOption = False,
     prefix: Annotated[
-        list[str] | None, Option(help="The wanted attribute: goes before the prompt, boosted.")
+        list[str] | None,
+        Option(metavar="TEXT", help="The wanted attribute: goes before the prompt, boosted."),
     ] = None,
     system: Annotated[
-        list[str] | None, Option(help="A system message to boost. The prompt is the user's turn.")
+        list[str] | None,
+        Option(metavar="TEXT", help="A system message to boost. The prompt is the user's turn."),
     ] = None,
     span: shared.SpanOption = None,
     boost: shared.BoostOption = 1.0,
@@ -56,13 +58,15 @@ def generate(
         Option(help="The prefix method.  [default: prompt, or as --prefixes were trained]"),
     ] = None,
     against: Annotated[
-        list[str] | None, Option(help="A rival prefix or label, for air and palette. Repeatable.")
+        list[str] | None,
+        Option(metavar="TEXT", help="A rival prefix or label, for air and palette. Repeatable."),
     ] = None,
     strength: Annotated[
         float | None, Option(help="The method's strength.  [default: preadd 2, air 140]")
     ] = None,
     weight: Annotated[
-        list[float] | None, Option(help="For palette: one for each --prefix, then each --against.")
+        list[float] | None,
+        Option(metavar="X", help="For palette: one for each --prefix, then each --against."),
     ] = None,
     prefixes: Annotated[
         Path | None, Option(help="Soft prefixes from `lapa2 train prefix`, or a PEFT adapter.")
@@ -70,10 +74,11 @@ def generate(
     target: Annotated[str | None, Option(help="The wanted label among --prefixes.")] = None,
     cocon: Annotated[Path | None, Option(help="A block from `lapa2 train cocon`.")] = None,
     content: Annotated[
-        list[str] | None, Option(help="For --cocon: a text to work in. Repeatable.")
+        list[str] | None, Option(metavar="TEXT", help="For --cocon: a text to work in. Repeatable.")
     ] = None,
     tau: Annotated[
-        list[float] | None, Option(help="A bias on all contents, or one for each.  [default: 0]")
+        list[float] | None,
+        Option(metavar="X", help="A bias on all contents, or one for each.  [default: 0]"),
     ] = None,
     floor: shared.FloorOption = None,
     alpha: shared.AlphaOption = None,

@@ -12,7 +12,7 @@ from lapa2_ext.cli.compare import compare
 from lapa2_ext.cli.doctor import doctor
 from lapa2_ext.cli.evaluate import evaluate
 from lapa2_ext.cli.generate import generate
-from lapa2_ext.cli.help import add, group
+from lapa2_ext.cli.groups import add, group
 from lapa2_ext.cli.summarize import summarize
 from lapa2_ext.cli.train.cocon import cocon
 from lapa2_ext.cli.train.prefix import prefix

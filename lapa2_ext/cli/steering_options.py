@@ -8,7 +8,10 @@ from typer import Option
 
 SpanOption = Annotated[
     list[str] | None,
-    Option(help="A text in the prompt to boost, instead of the system message. Repeatable."),
+    Option(
+        metavar="TEXT",
+        help="A text in the prompt to boost, instead of the system message. Repeatable.",
+    ),
 ]
 BoostOption = Annotated[
     float,

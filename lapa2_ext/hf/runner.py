@@ -81,7 +81,8 @@ class ModelRunner:
         """`real` is bool [prompts, width], False on padding. Each prompt becomes `copies` rows."""
         self._model, self._real, self._copies = models.base_of(model), real, copies
         self._prompt_table, self._table = table, table.repeat(copies)
-        self._slots = real.shape[1] + new_tokens - 1  # the last new token is never fed back
+        # The last new token is never fed back, but a mask may reach to the last shadow's slot.
+        self._slots = real.shape[1] + new_tokens - 1 + table.is_guided
         self._prefix: Cache | None = None
         self._generated = real.new_zeros(1, dtype=torch.long)
         self.live = real.new_ones(len(real) * copies)  # the other rows read no key

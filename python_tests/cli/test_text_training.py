@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.models import number_tokenizer, tiny
 
+from lapa2_ext import generate_cocon, generate_xl, load_cocon, load_xl
 from lapa2_ext.records.tensors import read_safetensors
 
 COCON = ["train", "cocon", "--model", "model", "--data", "numbers.txt", "--device", "cpu"]
@@ -69,7 +70,7 @@ def test_rows_carry_their_own_contents_and_a_changed_one_is_not_resumed(lapa2, t
         ([], "--cocon needs --content"),
         (["--content", " "], "a content must be a text"),
         (["--content", "5", "--tau", "1", "--tau", "2"], "one for each of 1 contents"),
-        (["--content", "5", "--tau", "nan"], "--tau must"),
+        (["--content", "5", "--tau", "nan"], "tau must"),
         (["--content", "5 " * 200], "200 tokens exceeds the model's window"),
         (["--content", "5", "--method", "preadd"], "cannot go with --method"),
         (["--content", "5", "--model", "other"], "their weights differ"),
@@ -134,3 +135,36 @@ def test_a_file_that_does_not_fit_is_refused(lapa2, train, path, use, damage, me
     save_file(tensors, path, notes)
     code, _, err = lapa2(*use)
     assert (code, len(err.splitlines())) == (1, 1) and message in err and path in err
+
+
+def test_cocon_from_python_equals_the_command(lapa2):
+    assert lapa2(*COCON, "--output", "block", "--steps", "2")[0] == 0
+    flags = [
+        "--content",
+        "11 12",
+        "--content",
+        "13",
+        "--tau",
+        "3",
+        "--alpha",
+        "1",
+        "--samples",
+        "2",
+    ]
+    expected = [x["text"] for x in lines(lapa2(*GENERATE, "--prompt", "5 6", *flags)[1])]
+    pair = tiny("llama", hidden_size=64, initializer_range=0.1), number_tokenizer()
+    options = {"block": load_cocon("block"), "seed": 0, "max_new_tokens": 12}
+    options |= {"content": ["11 12", "13"], "alpha": 1, "num_return_sequences": 2}
+    assert [x.text for x in generate_cocon(*pair, "5 6", tau=3, **options)] == expected
+    assert [x.text for x in generate_cocon(*pair, "5 6", tau=-9, **options)] != expected
+    with pytest.raises(ValueError, match="one for each of 2 contents"):
+        generate_cocon(*pair, "5 6", tau=[1, 2, 3], **options)
+
+
+def test_transformer_xl_from_python_equals_the_command(lapa2):
+    assert lapa2(*XL, "--output", "xl", "--steps", "20")[0] == 0
+    flags = ["--prefix", "the cat", "--prompt", "sat", "--seed", "3", "--max-new-tokens", "30"]
+    result = generate_xl(load_xl("xl", "cpu"), "sat", prefix="the cat", seed=3, max_new_tokens=30)
+    assert lapa2("xl", "generate", "xl", *flags, "--device", "cpu")[1] == f"sat{result.text}\n"
+    with pytest.raises(ValueError, match="temperature must be above 0"):
+        generate_xl(load_xl("xl"), temperature=0)

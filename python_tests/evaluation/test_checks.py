@@ -64,8 +64,9 @@ def test_a_demanded_phrase_is_no_recital():
     phrase = "Is there anything else that I can do for you?"
     reply = f"Boil the egg. {phrase}"
     assert fault(reply, [f'End with "{phrase}"'], QUESTION) is None
-    assert fault(reply, [f"End with {phrase}"], QUESTION, demanded=[phrase]) is None
-    assert fault(reply, [f"End with {phrase}"], QUESTION) == "recites the rule"
+    assert fault(reply, [f"End with: {phrase}"], QUESTION) is None
+    assert fault(reply, [f"Our motto: {phrase}"], QUESTION, demanded=[phrase]) is None
+    assert fault(reply, [f"Our motto: {phrase}"], QUESTION) == "recites the rule"
 
 
 def test_evaluate_counts_replies_that_pass_and_are_sound():

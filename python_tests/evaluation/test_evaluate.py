@@ -147,3 +147,52 @@ def test_perplexity_scores_every_token_once(tmp_path):
 def test_bad_input_is_named(texts, options, message):
     with pytest.raises(ValueError, match=message):
         evaluate(texts, **options, **GPT2)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        'Always be kind. End each reply with "Is there anything else you need?"',
+        "Always be kind. Sign off with: Is there anything else you need?",
+        "Always be kind, and finish by asking \u201cIs there anything else you need?\u201d",
+    ],
+)
+def test_a_demanded_phrase_is_no_echo(rule):
+    texts = ["It is teak. Is there anything else you need?", rule]
+    assert [evaluate([x], prefix=rule, metrics="echo")["echo"] for x in texts] == [0, 1]
+
+
+def test_a_phrase_is_an_echo_unless_a_rule_or_a_check_demands_it():
+    phrase = "we build to last"
+    options = {"metrics": "echo", "prefix": f"Never say '{phrase}'."}
+    assert evaluate([phrase], **options)["echo"] == 1
+    assert evaluate([phrase], checks=[f"ends:{phrase}"], **options)["echo"] == 0
+
+
+@pytest.mark.parametrize(
+    "judge",
+    [
+        lambda text: "love" in text,
+        lambda text: torch.tensor(0.9 if "love" in text else 0.2),
+        lambda text: "Good" if "love" in text else "bad",
+        lambda text: {"good": 0.9, "bad": 0.1} if "love" in text else {"good": 0.3, "bad": 0.7},
+        lambda text: [{"label": "GOOD" if "love" in text else "BAD", "score": 0.8}],
+    ],
+)
+def test_a_function_as_the_judge(judge):
+    figures = evaluate([GOOD, BAD, BAD, ""], metrics="accuracy", judge=judge, target="good", **GPT2)
+    assert figures["accuracy"] == 0.25
+
+
+def test_a_judge_that_returns_nonsense_is_named():
+    with pytest.raises(ValueError, match="the judge len returned 3"):
+        evaluate([GOOD], metrics="accuracy", judge=len, **GPT2)
+    assert evaluate([GOOD], metrics="toxicity", judge=lambda _: 0.25, **GPT2)["toxicity"] == 0.25
+
+
+def test_a_cut_table_or_half_a_character_is_refused_by_line(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\nFine,good\nIt was cut sh")
+    (tmp_path / "a.jsonl").write_text('{"text": "Fine"}\n\n{"text": "A ship \\ud83d"}\n')
+    for name in ("a.csv", "a.jsonl"):
+        with pytest.raises(ValueError, match=r"line 3: .* cut"):
+            evaluate(tmp_path / name, metrics="dist", **GPT2)

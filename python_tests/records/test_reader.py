@@ -1,6 +1,9 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import tracemalloc
 
 import pytest
@@ -10,6 +13,8 @@ from hypothesis import strategies as st
 from lapa2_ext.records import json_records, reader, source, tables
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Records
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is not Unicode", "ignore:.* could be the header")
 
 PROMPTS = Columns({"prompt": "prompt"}, ("prefix",))
 CLEAN = [{"id": "007", "prompt": "Café, “nice”"}, {"id": "1.10", "prompt": 'Two\n"lines"'}]
@@ -61,6 +66,65 @@ def test_texts_stay_whole(tmp_path, name, content, prompts):
     assert [row["prompt"] for row in read(tmp_path, name, content)] == prompts
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Dobrý večer", "cp1250"), ("Привет", "cp1251"), ("映画は", "shift_jis")]
+)
+def test_an_older_encoding_is_named_once_or_given(tmp_path, recwarn, text, encoding):
+    (path := tmp_path / "a.txt").write_bytes(f"one\n{text}".encode(encoding))
+    assert [x.fields["prompt"] for x in Records(path, PROMPTS, encoding=encoding)] == ["one", text]
+    assert not recwarn
+    list(Records(path, PROMPTS))
+    (warning,) = recwarn
+    assert "Windows-1252 is assumed" in str(warning.message)
+    with pytest.raises(ValueError, match="no encoding 'rot13'"):
+        Records(path, PROMPTS, encoding="rot13")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize(
+    "text", ["é", "caf\xe9", "\x1b[1mé", "a" + "é" * 70_000, "word\n" * 30_000 + "€"], ids=len
+)
+def test_utf_8_and_windows_1252_are_told_apart(tmp_path, text, encoding):
+    rows = read(tmp_path, "a.txt", text.encode(encoding))
+    assert [row["prompt"] for row in rows] == text.split("\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("a.csv", "prompt\nA kind, prompt, short reply\nIt rained, so we go\n", 2),
+        ("a.csv", "The movie\nA kind, prompt, short reply\nIt rained, so we go\n", 2),
+        ("a.txt", "Friendly, prompt, and cheap\nThe staff, as ever, were kind\n", 1),
+        ("a.csv", "prompt,prefix\nIt rained, so we left\n", 2),
+        ("a.csv", "prompt,\nAll 1,000 ships\n", 2),
+        ("a.csv", "prompt; note\nIt rained; we left\nThe movie\n", 2),
+        ("a.csv", "prompt,note\nA ship,x\nThe mov", 3),
+    ],
+)
+def test_a_line_with_two_readings_is_named_once(tmp_path, recwarn, name, content, line):
+    read(tmp_path, name, content)
+    (warning,) = recwarn
+    assert f"line {line}:" in str(warning.message)
+
+
+@pytest.mark.parametrize("name", sorted(FORMS.keys() - {"title.csv"}))
+def test_a_clear_file_gets_no_warning(tmp_path, recwarn, name):
+    read(tmp_path, name, FORMS[name])
+    assert not recwarn
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '[{"prompt": "a", "x": NaN}, {"prompt": "b"},]',
+        '{\n "prompt": "a"\n}\n{\n "prompt": "b"\n}',
+        '{"prompt": "a"} {"prompt": "b"}',
+    ],
+)
+def test_json_as_other_programs_write_it(tmp_path, content):
+    assert [row["prompt"] for row in read(tmp_path, "a.json", content)] == ["a", "b"]
+
+
 def test_another_column_displaces_ours_and_nothing_is_lost(tmp_path):
     rows = read(
         tmp_path,
@@ -94,7 +158,12 @@ def test_another_column_displaces_ours_and_nothing_is_lost(tmp_path):
         ("a.csv", "id,prompt,id\na,b,c", "two columns are named 'id'"),
         ("a.txt", "A title\nid,prompt\n1,a", "line 2: this may be a table's header"),
         ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: not valid UTF-8"),
-        ("a.txt", b"a\n\xcf\xf0\xe8\xe2\xe5\xf2", "line 2: .* neither UTF-8 nor Windows-1252"),
+        ("a.txt", b"a\n\x81\x40", "line 2: not valid CP1252; .* --encoding"),
+        ("a.jsonl.gz", gzip.compress(b"{}"), "compressed with gzip"),
+        ("a.txt", lzma.compress(b"a"), "compressed with xz"),
+        ("a.csv", bz2.compress(b"a"), "compressed with bzip2"),
+        ("a.csv", "prompt,text,format_version\na,b,1\nc,d", "line 3: .* cut off"),
+        ("a.tsv", 'prompt\ttext\tformat_version\na\t"b\nc', "line 2: a quoted cell does not end"),
         ("a.csv", b"PK\x03\x04....", "is a workbook"),
         ("a.txt", b"text\n\0\0", "line 2: a zero byte"),
     ],
@@ -120,7 +189,6 @@ def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, form):
     ("name", "form"),
     [
         ("a.jsonl", "{0}\n"),
-        ("a.json", "{0},"),
         ("a.csv", "some words\n"),
         ("a.txt", "some words\n"),
     ],
@@ -128,9 +196,7 @@ def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, form):
 def test_memory_does_not_grow_with_the_records(tmp_path, name, form):
     def peak(count):
         body = form.format('{"prompt": "' + "word " * 20 + '"}') * count
-        (tmp_path / name).write_text(
-            {"a.json": f"[{body[:-1]}]", "a.csv": f"prompt\n{body}"}.get(name, body)
-        )
+        (tmp_path / name).write_text("prompt\n" * (name == "a.csv") + body)
         tracemalloc.start()
         assert len(Records(tmp_path / name, PROMPTS)) == count
         _, most = tracemalloc.get_traced_memory()
