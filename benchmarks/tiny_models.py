@@ -31,7 +31,8 @@ _SIZES: list[tuple[Any, str]] = [
     (1, "n_group topk_group first_k_dense_replace"),
     (16, "kv_lora_rank q_lora_rank o_lora_rank hidden_size_per_layer_input"),
     (8, "qk_rope_head_dim qk_nope_head_dim rotary_dim"),
-    (2, "index_n_heads index_block_size"),
+    (2, "index_block_size"),
+    (32, "index_n_heads"),  # with few, many keys tie at a score of 0
     (16, "index_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim"),
     (4, "linear_num_key_heads linear_num_value_heads linear_num_heads"),
     (8, "mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size"),

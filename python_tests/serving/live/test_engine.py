@@ -4,6 +4,7 @@ import os
 
 import pytest
 import vllm
+from support.docs import ROOT, blocks_of
 from support.serving import CASES, PLAIN, PROMPT, Served, default
 
 from lapa2_ext.serving import LLM, biases, scheduler
@@ -49,6 +50,13 @@ def llm(served):
 def test_a_mixed_batch_with_chunked_prefill_and_preemption(llm, served):
     run(llm, served, CASES, tokens=30)
     assert counted(llm, "num_preemptions") > 0
+
+
+def test_the_example_of_the_docs(llm, monkeypatch):
+    monkeypatch.setattr("lapa2_ext.serving.LLM", lambda _: llm)
+    (code,) = (x for _, x in blocks_of(ROOT / "docs/serving.md") if "LLM(" in x)
+    exec(code.replace("llm.chat(", "outputs = llm.chat(").replace("=100", "=2"), names := {})
+    assert names["outputs"][0].outputs[0].token_ids
 
 
 def test_cached_blocks_are_shared_as_far_as_the_biases_agree(llm, served):

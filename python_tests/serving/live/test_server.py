@@ -17,6 +17,7 @@ import requests
 import torch
 from support import rules
 from support.chats import chat, chat_ids
+from support.docs import ROOT, blocks_of
 from support.serving import (
     CASES,
     CHAT,
@@ -117,6 +118,18 @@ def test_tools_and_content_in_parts(client, served):
     prompt = chat_ids(TOKENIZER, messages)
     span = Span(positions=place("X", "Y", prompt), schedule=LengthAware(2))
     check(client, served, Case({"spans": [{"message": -1}], "alpha": 2}, [span]), messages, prompt)
+
+
+def test_the_examples_of_the_docs(client, monkeypatch):
+    """With this server and its model in the place of the page's."""
+    monkeypatch.setattr(openai, "OpenAI", lambda **_: client)
+    names = {}
+    for code in (x for kind, x in blocks_of(ROOT / "docs/serving.md") if kind == "python"):
+        if "LLM(" not in code:
+            exec(re.sub(r'model="[^"]*",', 'model="tiny", max_tokens=2,', code), names)
+    assert names["reply"].choices
+    messages = chat("Never name a price.", names["passage"])
+    assert ask(client, names["extra_body"]["lapa2"], messages).choices
 
 
 def test_completions_each_find_their_own_span(client, served):
