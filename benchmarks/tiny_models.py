@@ -74,7 +74,10 @@ _OWN: dict[str, dict[str, Any]] = {
     "jamba": _ATTENTION_AT_2,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2},
+    "minimax_m3_vl_text": {
+        "index_n_heads": 2,
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+    },
     "mamba2": {"num_heads": 8},
     "reformer": {
         "axial_pos_embds_dim": (32, 32),

@@ -129,6 +129,7 @@ def test_a_disabled_adapter_leaves_the_base_model(adapter, inside):
 
 def test_padding_is_masked_in_recurrent_gemma():
     model = tiny("recurrent_gemma", **SMALL, lru_width=32, w_init_variance_scale=1.0)
+    torch.nn.init.normal_(model.get_input_embeddings().weight)  # the padding's row starts at 0
     short = PROMPT[:5]
     beside = steered_logits(model, [PROMPT, short], alpha=1.5)[1:]
     torch.testing.assert_close(beside, steered_logits(model, [short], alpha=1.5), atol=1e-4, rtol=0)
