@@ -158,10 +158,10 @@ def compare(
             **judging,
         )
 
-    runs, endings = [], {}
+    runs, endings, longest = [], {}, min(models.context_length(network) or 2**20, 2**24)
     for number, (setting, (schedule, factor)) in enumerate(settings.items(), start=1):
         print(f"running {number} of {len(settings)}: {setting}", file=sys.stderr)
-        watched = Watched(schedule, models.context_length(network) or 2**20, network.device)
+        watched = Watched(schedule, longest, network.device)
         results = write(
             prompts,
             boost=factor,

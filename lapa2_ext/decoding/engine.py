@@ -24,7 +24,7 @@ from lapa2_ext.hf.requests import Request, RequestBuilder
 from lapa2_ext.hf.steer import require_unsteered
 
 _BATCH_TEXTS = 16  # by default in a batch, and at most for each prompt of a chosen batch size
-MOST_SAMPLES = 100_000
+_MOST_SAMPLES = 100_000
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,14 @@ class Engine:
         self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options, self.heads)
         self.options = with_defaults(self.model, self.given_options)
         self.samples: int = self.setting("num_return_sequences") or 1
-        if self.samples > MOST_SAMPLES:
-            raise ValueError(
-                f"{self.samples:,} samples of a prompt (num_return_sequences) "
-                f"exceed the limit of {MOST_SAMPLES:,}"
-            )
+        for name, what in (("num_return_sequences", "samples"), ("num_beams", "beams")):
+            if (count := self.setting(name) or 1) > _MOST_SAMPLES:
+                raise ValueError(f"{count:,} {what} ({name}) exceed the limit of {_MOST_SAMPLES:,}")
         self._limit = BatchLimit(_BATCH_TEXTS, "texts", "max_new_tokens, or shorten the prompt")
         self._is_steerable = False  # known to be
         self._obstacle = runner.obstacle(self.model) or generation_config.obstacle(
             self.model, self.options
         )
-
         self._takes_padding = padding.is_harmless(self.model)
 
         trained = [prefix for prefix in method.branches() if isinstance(prefix, SoftPrefix)]

@@ -11,6 +11,7 @@ from lapa2_ext.records.source import MAX_RECORD, Source
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # for one column, where a comma is part of the text
 _TITLE_LINES = 50  # at most
+_QUOTING = "a text that holds {!r} or a line break needs double quotes"
 
 
 class Header(NamedTuple):
@@ -83,7 +84,7 @@ def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]
     needed, is_ours = 1 + max(map(names.index, present)), "format_version" in names
     # Programs write TSV with no quoting, and spreadsheets with it.
     quoted = header.delimiter != "\t" or is_ours or _is_well_quoted(source, header)
-    narrowest, widest = len(names), None
+    spills = _Spills(source, header, needed)
     for row in _rows(source, header, quoted):
         line, cells, stripped = row.line, row.cells, [cell.strip() for cell in row.cells]
         if not any(stripped) or (len(names) > 1 and stripped == header.names):
@@ -94,24 +95,35 @@ def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]
             if is_ours or columns.are_results:
                 raise source.error(line, cut)
             source.doubt(line, cut)
-        quoting = f"a text that holds {header.delimiter!r} or a line break needs double quotes"
         if len(cells) < needed or any(stripped[len(names) :]):
-            raise source.error(line, f"{count}; {quoting}")
-        # A delimiter within an unquoted text would move its end into the next column.
-        narrowest = min(narrowest, len(cells))
-        if (
-            any(stripped[needed:])
-            and not is_ours
-            and header.delimiter in ",;"
-            and '"' not in row.last_line
-        ):
-            widest = widest if widest and len(widest.cells) >= len(cells) else row
-            if cells[needed].startswith(" ") or not header.names[needed]:
-                source.doubt(line, f"the {names[needed - 1]} may go on in the next cell; {quoting}")
-        if widest and len(widest.cells) > narrowest:
-            source.doubt(widest.line, f"the row has more cells than others; {quoting}")
+            raise source.error(line, f"{count}; {_QUOTING.format(header.delimiter)}")
+        if not is_ours:
+            spills.check(row)
         named = zip(names, header.names, itertools.chain(cells, itertools.repeat("")), strict=False)
         yield line, {name: cell for name, given, cell in named if given or cell.strip()}
+
+
+class _Spills:
+    """Watches for a text without quotes whose comma has moved its end into the next column."""
+
+    def __init__(self, source: Source, header: Header, after_text: int) -> None:
+        self._source, self._header, self._after = source, header, after_text
+        self._fewest, self._suspect = len(header.names), _Row(0, [], "")
+
+    def check(self, row: _Row) -> None:
+        delimiter, rest = self._header.delimiter, row.cells[self._after :]
+        is_bare = delimiter in ",;" and row.cells[self._after - 1] + delimiter in row.last_line
+        if is_bare and any(map(str.strip, rest)):
+            self._suspect = max(self._suspect, row, key=lambda x: len(x.cells))
+            if rest[0].startswith(" ") or not self._header.names[self._after]:
+                self._doubt(row)
+        self._fewest = min(self._fewest, len(row.cells))
+        if len(self._suspect.cells) > self._fewest:
+            self._doubt(self._suspect)
+
+    def _doubt(self, row: _Row) -> None:
+        name, advice = self._header.names[self._after - 1], _QUOTING.format(self._header.delimiter)
+        self._source.doubt(row.line, f"the {name} may go on in the next cell; {advice}")
 
 
 def _doubt_header(source: Source, header: Header, rivals: list[Header]) -> None:

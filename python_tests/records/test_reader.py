@@ -96,6 +96,7 @@ def test_utf_8_and_windows_1252_are_told_apart(tmp_path, text, encoding):
         ("a.csv", "The movie\nA kind, prompt, short reply\nIt rained, so we go\n", 2),
         ("a.txt", "Friendly, prompt, and cheap\nThe staff, as ever, were kind\n", 1),
         ("a.csv", "prompt,prefix\nIt rained, so we left\n", 2),
+        ("a.csv", 'prompt,note\nHe said "no", and left\n', 2),
         ("a.csv", "prompt,\nAll 1,000 ships\n", 2),
         ("a.csv", "prompt; note\nIt rained; we left\nThe movie\n", 2),
         ("a.csv", "prompt,note\nA ship,x\nThe mov", 3),
