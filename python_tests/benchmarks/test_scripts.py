@@ -45,7 +45,7 @@ def test_a_script(name, folder, lapa2, monkeypatch, capfd):
         ]
     words, expected = SCRIPTS[name]
     command = [str(FOLDER / f"{name}.py"), *words.split()]
-    if name == "chats":  # it starts processes that import it again
+    if name in ("chats", "op"):  # they start processes, and threads that would outlive the test
         subprocess.run([sys.executable, *command], check=True)
     else:
         monkeypatch.syspath_prepend(FOLDER)

@@ -66,5 +66,5 @@ def test_the_shipped_heads_are_found_and_make_a_rule_hold(smollm):
 
 
 def test_heads_ship_for_three_sizes_and_serve_no_other_model(distilgpt2):
-    names = {heads.origin.name.split("-")[1] for heads in head_files._shipped()}
+    names = {heads.origin.name.split("-")[1] for heads in head_files.shipped()}
     assert names == {"135M", "360M", "1.7B"} and heads_for(distilgpt2[0], None) is None

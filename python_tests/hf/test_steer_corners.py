@@ -267,7 +267,7 @@ def test_says_when_no_steered_layer_sees_the_span(recwarn):
         ("bloom", {}),
         ("mpt", {}),
         ("gpt_neo", {"attention_types": [[["global"], 2]]}),
-        ("falcon", {}),
+        ("xglm", {}),
     ],
 )
 def test_a_model_that_would_skip_the_bias_is_refused(family, changes):

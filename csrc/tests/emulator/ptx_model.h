@@ -39,7 +39,8 @@ inline void load_matrices(uint32_t (&m)[4], const void* row, bool transposed) {
 // stage that is refilled too early, shows in the result.
 inline void copy_async(void* target, const void* source, unsigned live) {
   model::require_chunk(target, true);
-  model::require_chunk(source, false);
+  // A source that is ignored may point anywhere, even at the heap block that is shared memory here.
+  model::require_chunk(source, !live && emulator::is_shared(source, 16));
   std::memset(target, 0xff, 16);
   emulator::current().uncommitted.push_back({target, live ? source : nullptr});
 }
