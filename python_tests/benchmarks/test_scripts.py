@@ -16,6 +16,7 @@ SCRIPTS = {  # each one's arguments and a word of its output; some use an earlie
     "op": ("--quick", "vs best biased"),
     "options": ("--quick", "shared prefix"),
     "prefill": ("--quick", "time ratio"),
+    "serving": ("--quick", "ms on the host"),
     "share": ("--quick", "token 2"),
     "claim": ("--quick prompts.jsonl", "Air-Decoding"),
     "default": ("--quick", "HeadFloor"),
@@ -26,7 +27,7 @@ SCRIPTS = {  # each one's arguments and a word of its output; some use an earlie
     "cocon": (f"--quick block data {JUDGE}", "In the last 64"),
     "transformer_xl": ("xl other.txt", "gzip -9"),
 }
-ELSEWHERE = {"families", "gpu_report", "serving"}  # each has tests of its own
+ELSEWHERE = {"families", "gpu_report"}  # each has tests of its own
 TRAINED = {"cocon": "block", "transformer_xl": "xl"}
 
 
