@@ -62,8 +62,9 @@ test-arm:
 	cmake --build build/arm --target cpu_attention cpu_linear
 	ctest --test-dir build/arm -R '^cpu' --parallel 2 --output-on-failure
 
+# The interpreter of Triton 3.6, which comes with that torch, fails with NumPy 2.4.
 test-oldest:
-	$(MAKE) pytest VENV=.venv-oldest TORCH=torch==2.11.0 PINS=transformers==5.17.0
+	$(MAKE) pytest VENV=.venv-oldest TORCH=torch==2.11.0 PINS="transformers==5.17.0 numpy==2.3.5"
 
 format: $(VENV)/.tools
 	$(BIN)/ruff format .

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapa2_ext.attention.metadata import AttentionMetadata
+from lapa2_ext.attention.metadata import AttentionMetadata, fields_of
 from lapa2_ext.ops import attention, lowering, prefill
 from lapa2_ext.ops.inputs import Inputs
 from lapa2_ext.ops.prefill import Attended, MaskBlocks, Options
@@ -160,7 +160,7 @@ class _Decode(_Pass):
             "sinks": sinks,
         }
         if x.pages is not None:
-            usual |= vars(x.pages)
+            usual |= fields_of(x.pages)
         return Attended(*attention.attend(Inputs(self.q, self.k, self.v, **usual | arguments)))
 
 

@@ -150,7 +150,12 @@ class AttentionMetadata:
         return value
 
 
+def fields_of(holder: Any) -> dict[str, Any]:
+    """As `vars`, which torch 2.11 cannot trace on a dataclass that was made in the graph."""
+    return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
+
+
 def with_tensors(holder: T, change: Callable[[Tensor], Tensor]) -> T:
     """A copy of a dataclass, with each of its tensors changed."""
-    changed = {name: change(x) for name, x in vars(holder).items() if isinstance(x, Tensor)}
+    changed = {name: change(x) for name, x in fields_of(holder).items() if isinstance(x, Tensor)}
     return dataclasses.replace(holder, **changed)  # type: ignore[type-var]

@@ -123,7 +123,7 @@ def _for_last_queries(kept: Kept, query: Tensor, metadata: AttentionMetadata) ->
         return kept._replace(mask=kept.mask[:, :, -query.shape[2] :])
     if kept.mask is None and metadata.decoding:
         return kept
-    whole = kept.mask or causal(kept.queries, kept.key)
+    whole = causal(kept.queries, kept.key) if kept.mask is None else kept.mask
 
     def mask(rows: slice, queries: slice) -> Tensor:
         return whole(rows, slice(first + queries.start, first + queries.stop))

@@ -77,7 +77,8 @@ def attend(
         out = _flash(q, k[:, :, :queries], v[:, :, :queries], None, options)
     else:
         cost = max(k.shape[2] * (1 if options.suit_flash else q.shape[1]), mask_keys)
-        out, weights = _in_blocks(q, k, v, inside, bias, mask or causal(queries, k), options, cost)
+        mask = causal(queries, k) if mask is None else mask
+        out, weights = _in_blocks(q, k, v, inside, bias, mask, options, cost)
     return Attended(out[..., :value_dim], out[..., first : first + n].float(), weights)
 
 

@@ -84,7 +84,9 @@ def weigh_values(weights: Tensor, v: Tensor) -> Tensor:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     kind = device.type
-    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    # torch 2.11 cannot trace the second test.
+    has_autocast = torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
+    autocasts = has_autocast and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if autocasts else contextlib.nullcontext()
 
 
