@@ -78,9 +78,11 @@ def restore(owner: object, name: str) -> None:
 def our_attention(model: Model) -> AbstractContextManager[None]:
     mask: Callable[..., Any]
     name, mask = attention.NAME, masks.mask
-    if not base_of(model)._supports_sdpa:  # such a model may not take no mask for a causal one
+    config = text_config(model)
+    # These models may not take no mask for a causal one. Doge does not in transformers 5.17.
+    if not base_of(model)._supports_sdpa or config.model_type == "doge":
         name, mask = f"{name}_masked", masks.explicit_mask
-    return attention_of(text_config(model), name, attention.attention, mask)
+    return attention_of(config, name, attention.attention, mask)
 
 
 def tuned_for_decoding(model: Model) -> AbstractContextManager[None]:
@@ -100,15 +102,19 @@ def attention_of(
 ) -> AbstractContextManager[None]:
     """Route attention to `function`. The setting is the config's, which models may share."""
 
+    def select(implementation: str | None) -> None:
+        """The dict spares the sub-configs. Some configs that have none take only a name."""
+        config._attn_implementation = {"": implementation} if config.sub_configs else implementation
+
     @contextlib.contextmanager
     def switch() -> Iterator[None]:
         AttentionInterface.register(name, function)
         AttentionMaskInterface.register(name, mask)  # without one, padding would be dropped
         previous = config._attn_implementation
-        config._attn_implementation = {"": name}  # this form spares the sub-configs
+        select(name)
         try:
             yield
         finally:
-            config._attn_implementation = {"": previous}
+            select(previous)
 
     return shared(config, name, switch)

@@ -12,10 +12,12 @@ def layer_windows(model: Model) -> dict[int, int | None]:
     """The most keys that a query sees in each attention layer, or None where it sees all."""
     config = text_config(model)
     window = next(filter(None, (getattr(config, name, None) for name in _WINDOW_NAMES)), None)
-    return {
-        layer: window if not kind or "sliding" in kind or "chunked" in kind else None
-        for layer, kind in attention_layers(model).items()
-    }
+
+    def slides(kind: str) -> bool:
+        """A kind that says neither "full" nor "sliding" leaves that to the config's window."""
+        return kind in ("", "attention") or "sliding" in kind or "chunked" in kind
+
+    return {i: window if slides(kind) else None for i, kind in attention_layers(model).items()}
 
 
 class Fading:
