@@ -79,7 +79,8 @@ def our_attention(model: Model) -> AbstractContextManager[None]:
     mask: Callable[..., Any]
     name, mask = attention.NAME, masks.mask
     config = text_config(model)
-    # These models may not take no mask for a causal one. Doge does not in transformers 5.17.
+    # Given no mask, a model without SDPA may attend to later tokens, as does Doge in
+    # transformers 5.17.
     if not base_of(model)._supports_sdpa or config.model_type == "doge":
         name, mask = f"{name}_masked", masks.explicit_mask
     return attention_of(config, name, attention.attention, mask)

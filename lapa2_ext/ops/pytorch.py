@@ -84,7 +84,7 @@ def weigh_values(weights: Tensor, v: Tensor) -> Tensor:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     kind = device.type
-    # torch 2.11 cannot trace the second test.
+    # torch 2.11 cannot trace `is_autocast_available`.
     has_autocast = torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
     autocasts = has_autocast and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if autocasts else contextlib.nullcontext()
