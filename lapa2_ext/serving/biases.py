@@ -45,40 +45,46 @@ def rows_of(spans: Sequence[TokenSpan], prompt: int, prefill: bool | None) -> Ro
         heads = (prompt, 1 + calibration[1]) if calibration else (0, 0)
         terms: Terms = schedule._terms()
         rows.append((positions.start, positions.stop, after, boost, *heads, *terms))
-    return _checked(sorted(rows, key=lambda row: not row[Column.FLOOR]))
-
-
-def _checked(listed: Any) -> Rows:
-    rows = np.array(listed, dtype=np.float64).reshape(-1, len(Column))
-    if not (abs(rows) <= _LARGEST).all():
+    if len(rows) > MAX_SPANS:
+        raise ValueError(f"a request has {len(rows)} spans; in vLLM the limit is {MAX_SPANS}")
+    exact = np.array(rows, dtype=np.float64).reshape(-1, len(Column))
+    if not (abs(exact) <= _LARGEST).all():
         raise ValueError(f"a boost, a bias or an alpha must lie within ±{_LARGEST:g}")
-    start, stop, dilution, floor = rows.T[
-        [Column.START, Column.STOP, Column.DILUTION, Column.FLOOR]
-    ]
-    floors = np.count_nonzero(floor)
-    if floors > MAX_FLOORS:
-        raise ValueError(f"{floors} spans have a HeadFloor; in vLLM the limit is {MAX_FLOORS}")
-    if any(a[1] > b[0] for a, b in itertools.pairwise(sorted(map(tuple, rows[:floors, :2])))):
+    return _floors_first(exact.astype(np.float32))
+
+
+def _floors_first(rows: Rows) -> Rows:
+    """After the rounding to float32, which may turn a tiny floor into none."""
+    has_floor = rows[:, Column.FLOOR] != 0
+    floors = sorted(map(tuple, rows[has_floor, : Column.STOP + 1]))
+    if len(floors) > MAX_FLOORS:
+        raise ValueError(f"{len(floors)} spans have a HeadFloor; in vLLM the limit is {MAX_FLOORS}")
+    if any(a[1] > b[0] for a, b in itertools.pairwise(floors)):
         raise ValueError("in vLLM, spans with a HeadFloor must not overlap")
-    is_sound = (start >= 0) & (start + 1 <= stop) & (dilution >= 1) & (floor >= 0)
-    if len(rows) > MAX_SPANS or floor[floors:].any() or not is_sound.all():
-        raise ValueError(f"{KEY} is malformed")
-    return rows.astype(np.float32)
+    return np.concatenate([rows[has_floor], rows[~has_floor]])
 
 
-def encode(by_prompt: dict[str, Rows]) -> str:
-    """The prompts of one completion request share their settings, so each has its own entry."""
-    return json.dumps({digest: rows.tolist() for digest, rows in by_prompt.items()})
+def encode(by_prompt: dict[str, Rows]) -> bytes:
+    """The prompts of one completion request share their settings, so each has its own entry.
+
+    The result is bytes because no JSON or form can make those. So a client cannot forge it on any
+    route, and the engine need check nothing.
+    """
+    return json.dumps({digest: rows.tolist() for digest, rows in by_prompt.items()}).encode()
+
+
+def refuse_forged(extra_args: object) -> None:
+    if isinstance(extra_args, dict) and not isinstance(extra_args.get(KEY, b""), bytes):
+        raise ValueError(f"{KEY} is internal, and a request cannot set it")
 
 
 def decode(extra_args: dict[str, Any] | None) -> dict[str, Rows]:
-    """A client can send this key itself, so nothing in it is trusted."""
-    if not extra_args or KEY not in extra_args:
+    if not isinstance(encoded := (extra_args or {}).get(KEY), bytes):
         return {}
-    try:
-        return {digest: _checked(rows) for digest, rows in json.loads(extra_args[KEY]).items()}
-    except (AttributeError, TypeError, OverflowError, RecursionError):
-        raise ValueError(f"{KEY} is malformed") from None
+    return {
+        digest: np.array(rows, dtype=np.float32).reshape(-1, len(Column))
+        for digest, rows in json.loads(encoded).items()
+    }
 
 
 def digest_of(prompt: Sequence[int]) -> str:

@@ -18,7 +18,7 @@ from vllm.exceptions import VLLMValidationError
 from lapa2_ext.control.messages import SYSTEM_ROLES, checked_messages, words_of
 from lapa2_ext.hf.chat import Marks
 from lapa2_ext.hf.locator import Locator, decode
-from lapa2_ext.serving import plugin
+from lapa2_ext.serving import biases, plugin
 from lapa2_ext.serving.steerer import NO_ECHO_GUARD, Steered, Steerer
 
 # They generate too, and would ignore the key.
@@ -69,9 +69,12 @@ class Endpoints:
         )
 
     async def _refuse_steering(self, raw_request: Request) -> None:
-        if self._steers_all or (
-            b'"lapa2"' in await raw_request.body() and plugin.NAME in await raw_request.json()
-        ):
+        body = await _fields_of(raw_request)
+        try:
+            biases.refuse_forged(body.get("vllm_xargs"))  # now, since a stream would have begun
+        except ValueError as error:
+            raise VLLMValidationError(str(error), parameter=biases.KEY) from None
+        if self._steers_all or plugin.NAME in body:
             raise VLLMValidationError(
                 f"{raw_request.url.path} cannot be steered, as "
                 f"{'--boost' if self._steers_all else 'the lapa2 key'} asks; "
@@ -129,12 +132,22 @@ class Endpoints:
         return await asyncio.to_thread(self._steerer.for_prompts, prompts, settings)
 
 
+async def _fields_of(raw_request: Request) -> dict[str, Any]:
+    """None, if the body is no JSON object. The route itself reports that."""
+    try:
+        body = await raw_request.json()
+    except ValueError:
+        return {}
+    return body if isinstance(body, dict) else {}
+
+
 async def _answer(
     stock: APIRoute, steer: Callable[[Any], Awaitable[Any]], request: Any, raw_request: Request
 ) -> Any:
     try:
         if plugin.NAME in (request.vllm_xargs or ()):
             raise ValueError("lapa2 settings go at the top of the body, and not in vllm_xargs")
+        biases.refuse_forged(request.vllm_xargs)
         steered = await steer(request)
         if steered is not None and request.use_beam_search:
             raise ValueError("vLLM's beam search cannot be steered")

@@ -36,11 +36,12 @@ class Requests(LogitsProcessor):  # type: ignore[misc]
 
     @classmethod
     def validate_params(cls, params: Any) -> None:
+        """vLLM calls this in the front end, for a request from any route."""
         if plugin.NAME in (params.extra_args or ()):
             raise ValueError(
                 "lapa2 settings go at the top of a request's body, or to lapa2_ext.serving.LLM"
             )
-        biases.decode(params.extra_args)
+        biases.refuse_forged(params.extra_args)
 
     def add_request(self, slot: int, params: Any) -> bool:
         self._rows[slot] = 0

@@ -15,7 +15,7 @@ _MOST_PROMPTS = 128  # of a request, since each of them carries the spans of all
 
 
 class Steered(NamedTuple):
-    extra_args: dict[str, str]  # to add to the request's
+    extra_args: dict[str, bytes]  # to add to the request's
     lacks_echo_guard: bool = False
 
 

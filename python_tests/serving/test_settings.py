@@ -1,6 +1,5 @@
 """What the server refuses, as far as that needs no vLLM."""
 
-import json
 from importlib import metadata
 from unittest import mock
 
@@ -60,11 +59,17 @@ def test_bad_settings_name_their_cause(settings, message):
 
 @given(JSON)
 def test_no_json_gives_another_error(anything):
-    for read in (parse, lambda x: biases.decode({biases.KEY: json.dumps(x)})):
-        try:
-            read(anything)
-        except ValueError as error:
-            assert str(error)
+    try:
+        parse(anything)
+    except ValueError as error:
+        assert str(error)
+
+
+@given(JSON)
+def test_no_json_passes_for_the_front_ends_spans(anything):
+    with pytest.raises(ValueError, match="is internal"):
+        biases.refuse_forged({biases.KEY: anything})
+    assert not biases.decode({biases.KEY: anything})
 
 
 @pytest.mark.parametrize(("starts", "message"), [([0, 5], "overlap"), ([0, 9, 18], "limit is 2")])

@@ -87,7 +87,7 @@ def test_without_the_guard_the_cache_leaks(llm, served, monkeypatch):
     [
         ({"lapa2": {"spans": ["xyz"]}}, "'xyz' was not found"),
         ({"lapa2": {"guidance": 1}}, "guidance cannot run in vLLM"),
-        ({biases.KEY: "[1]"}, "malformed"),
+        ({biases.KEY: "[1]"}, "is internal"),
     ],
 )
 def test_bad_settings_raise_and_leave_the_engine_whole(llm, served, extra_args, message):

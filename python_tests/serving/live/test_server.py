@@ -1,6 +1,7 @@
 """`lapa2 serve` on a tiny model, through the `openai` client."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -32,12 +33,15 @@ from support.serving import (
     place,
 )
 
-from lapa2_ext import LengthAware, Span
+from lapa2_ext import Constant, HeadFloor, LengthAware, Span
+from lapa2_ext.control.spans import TokenSpan
+from lapa2_ext.serving import biases
 
 KEY = "secret"
 FLAGS = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", "8M", "--api-key", KEY]
 FLAGS += ["--served-model-name", "tiny", "--return-tokens-as-token-ids", "--max-num-seqs", "32"]
 FLAGS += ["--block-size", "16"]
+FORGED = [TokenSpan(range(8, 41), Constant(5))]
 SERVE = [sys.executable, "-m", "lapa2_ext", "serve"]
 
 
@@ -192,10 +196,37 @@ def test_nan_and_other_endpoints_are_refused_and_disturb_nothing(client, served)
     reply = post(client, "/v1/chat/completions", '{"lapa2": {"boost": NaN}, ' + messages + "}")
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "lapa2")
     for path, rest in (("/v1/responses", '"input": "ab"'), ("/invocations", messages)):
-        reply = post(client, path, '{"model": "tiny", "lapa2": {}, ' + rest + "}")
+        reply = post(client, path, '{"model": "tiny", "lapa\\u0032": {}, ' + rest + "}")
         assert (reply.status_code, "cannot be steered" in reply.text) == (400, True), path
         assert post(client, path, '{"max_output_tokens": 1, ' + rest + "}").status_code == 200
     check(client, served, CASES[1])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_route_takes_the_internal_spans_from_a_client(client, served, stream):
+    forged = {biases.KEY: biases.encode({"": biases.rows_of(FORGED, 0, None)}).decode()}
+    common = {"model": "tiny", "stream": stream, "max_tokens": 1, "vllm_xargs": forged}
+    sampling = {"max_tokens": 1, "extra_args": forged}
+    for path, body in {
+        "/v1/chat/completions": {"messages": CHAT},
+        "/v1/completions": {"prompt": PROMPT},
+        "/invocations": {"messages": CHAT},
+        "/v1/responses": {"input": "ab", "max_output_tokens": 1},
+    }.items():
+        reply = post(client, path, json.dumps(common | body))
+        assert (reply.status_code, "is internal" in reply.text) == (400, True), path
+    body = {"token_ids": PROMPT, "sampling_params": sampling, "stream": stream}
+    assert '"choices"' not in post(client, "/inference/v1/generate", json.dumps(body)).text
+    check(client, served, CASES[1])
+
+
+def test_a_floor_that_float32_makes_zero_is_no_floor(client, served):
+    def floor(text, share):
+        return {"text": text, "schedule": {"name": "HeadFloor", "floor": share}}
+
+    first = place("G", "H")[0]
+    span = Span(positions=(first, first + 3), schedule=HeadFloor(0.6))
+    check(client, served, Case({"spans": [floor("Acd", 1e-50), floor("Gab", 0.6)]}, [span]))
 
 
 def test_it_listens_on_loopback_behind_the_api_key(client):
