@@ -145,7 +145,7 @@ void time_attention(Pool<T>& pool, DType dtype, const machine::Shape& s, int spl
   const std::vector<T> queries = random_values<T>(p.vectors() * s.size, 2.5f);
   const auto q = upload(queries), spans = upload(edges), bias = upload(std::vector{kBias});
   p.q = {q.get(), s.heads * s.size, s.size, s.size};
-  p.spans = static_cast<int32_t*>(spans.get()), p.bias = static_cast<float*>(bias.get());
+  p.spans = static_cast<int32_t*>(spans.get()), p.bias.data = static_cast<float*>(bias.get());
   p.plan = splits ? plan_with(p, splits, 0) : machine::choose_plan(p);
   const auto out = machine::allocate(queries.size() * sizeof(T));
   const auto workspace = machine::allocate(workspace_floats(p) * sizeof(float));

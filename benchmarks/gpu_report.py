@@ -30,6 +30,7 @@ BUILD_STAGES = ("configure", "build")
 SANITIZED_TESTS = [
     *("one_split_and_several", "holes_in_the_mask_and_an_unused_tail", "views", "paged_caches"),
     *("a_block_outside_the_pool_holds_no_key", "logits_that_keep_rising", "everything_at_once"),
+    "a_second_query_for_some_spans",
 ]
 
 

@@ -1,5 +1,5 @@
 """Times each option of the op against a plain call, in microseconds: paging, a shared prefix, a
-window, and the defaults' floors and gates. Each result is checked against PyTorch first."""
+window, floors, gates, and a gain with a second query. Each result is checked first."""
 
 import argparse
 import functools
@@ -47,11 +47,14 @@ def paged(x: Inputs, side_by_side: bool) -> Inputs:
 
 def variants(x: Inputs) -> dict[str, Inputs]:
     (rows, heads, _, size), own = x.q.shape, x._replace(k=x.k.clone(), v=x.v.clone())
+    rule = {"gain": torch.full((rows, 1), 1.5), "span_q": x.q.flip(3)}
     return {
         "plain": x,
+        "gain and second query": x._replace(**rule),
         "paged": paged(x, side_by_side=False),
         "paged as in vLLM": paged(x, side_by_side=True),
         "shared prefix": own._replace(shared_prefix=x.keys - OWN_KEYS),
+        "shared prefix with both": x._replace(shared_prefix=x.keys - OWN_KEYS, **rule),
         "last quarter": own._replace(kv_start=x.kv_len * 3 // 4),
         "floor": x._replace(floors=torch.tensor([0.3, 5, 1]).repeat(rows, 1, 1, 1)),
         "gates": x._replace(

@@ -26,7 +26,8 @@ constexpr char kSchema[] =
     "Tensor? kv_len, Tensor? sinks, float scale, float softcap, bool return_share, "
     "Tensor? kv_start=None, Tensor? block_table=None, int shared_keys=0, int shared_rows=0, "
     "Tensor? floors=None, Tensor? gate_weights=None, Tensor? gate_inputs=None, "
-    "Tensor? gate_gains=None, int window=0) "
+    "Tensor? gate_gains=None, int window=0, Tensor? gain=None, Tensor? span_q=None, "
+    "Tensor? span_q_mask=None) "
     "-> (Tensor, Tensor)";
 
 class Call {
@@ -86,16 +87,16 @@ class Call {
     p.block_table_row_stride = row_stride(*block_table);
   }
 
-  void take_bias(const Tensor& bias) {
-    const int64_t n = p.span_count, dim = bias.dim();
+  SpanNumbers span_numbers(const char* name, const Tensor& tensor) const {
+    const int64_t n = p.span_count, dim = tensor.dim();
     const auto shaped = [&](std::initializer_list<int64_t> shape) {
-      return checked<float>("bias", bias, ScalarType::Float, shape);
+      return checked<float>(name, tensor, ScalarType::Float, shape);
     };
-    p.bias = dim == 4 ? shaped({p.rows, p.heads, p.queries, n})
-                      : (dim == 3 ? shaped({p.rows, p.queries, n}) : shaped({p.rows, n}));
-    p.bias_row_stride = bias.stride(0);
-    p.bias_head_stride = dim == 4 ? bias.stride(1) : 0;
-    p.bias_query_stride = dim > 2 ? bias.stride(dim - 2) : 0;
+    const float* data = dim == 4
+                            ? shaped({p.rows, p.heads, p.queries, n})
+                            : (dim == 3 ? shaped({p.rows, p.queries, n}) : shaped({p.rows, n}));
+    return {data, tensor.stride(0), dim == 4 ? tensor.stride(1) : 0,
+            dim > 2 ? tensor.stride(dim - 2) : 0};
   }
 
   // What is left over from whole tiles is read by each row for itself.
@@ -165,7 +166,8 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
                                   double softcap, bool return_share, Optional kv_start,
                                   Optional block_table, int64_t shared_keys, int64_t shared_rows,
                                   Optional floors, Optional gate_weights, Optional gate_inputs,
-                                  Optional gate_gains, int64_t window) {
+                                  Optional gate_gains, int64_t window, Optional gain,
+                                  Optional span_q, Optional span_q_mask) {
   Call call(q);
   Params& p = call.p;
   p.dtype = kernel_dtype(q.scalar_type());
@@ -181,7 +183,11 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
   p.q = call.view("q", q, p.rows, p.heads, p.queries);
   call.take_cache(k, v, block_table);
   p.spans = call.contiguous<int32_t>("spans", spans, ScalarType::Int, {p.rows, p.span_count, 2});
-  call.take_bias(bias);
+  p.bias = call.span_numbers("bias", bias);
+  if (gain) p.gain = call.span_numbers("gain", *gain);
+  if (span_q) p.span_q = call.view("span_q", *span_q, p.rows, p.heads, p.queries);
+  p.span_q_mask = call.contiguous<uint8_t>("span_q_mask", span_q_mask, ScalarType::Bool,
+                                           {p.rows, p.span_count});
   if (key_mask) {
     p.key_mask = call.checked<uint8_t>("key_mask", *key_mask, ScalarType::Bool, {p.rows, p.keys});
     p.key_mask_row_stride = call.row_stride(*key_mask);

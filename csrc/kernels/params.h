@@ -84,6 +84,16 @@ struct Vector {
   int row, head, query;
 };
 
+// A [rows, heads, queries, span_count] tensor. A stride of 0 broadcasts; the last one is 1.
+struct SpanNumbers {
+  const float* data;
+  int64_t row_stride, head_stride, query_stride;
+
+  LAPA2_HOST_DEVICE float at(Vector x, int s) const {
+    return data[x.row * row_stride + x.head * head_stride + x.query * query_stride + s];
+  }
+};
+
 // A span whose share p is below `share` gets the further bias boost * min(ln(share / p), most).
 struct Floor {
   float share, most, boost;
@@ -113,9 +123,11 @@ struct Params {
 
   View q, k, v;
   const int32_t* spans;  // [rows, span_count, 2]
-  const float* bias;     // [rows, heads, queries, span_count]; a stride of 0 broadcasts
-  int64_t bias_row_stride, bias_head_stride, bias_query_stride;
-  const uint8_t* key_mask;  // [rows, keys], or null
+  SpanNumbers bias;
+  SpanNumbers gain;  // multiplies a span's values, after the softmax; its data may be null
+  View span_q;       // scores the keys of some spans in the place of q; its data may be null
+  const uint8_t* span_q_mask;  // [rows, span_count]: which spans; null for all
+  const uint8_t* key_mask;     // [rows, keys], or null
   uint32_t key_mask_row_stride;
   const int32_t *kv_start, *kv_len;  // [rows], or null
   const float* sinks;                // [heads], or null
@@ -191,9 +203,11 @@ struct Params {
   LAPA2_HOST_DEVICE Floor floor_of(Vector x, int s) const {
     return floors[token(x) * floor_count + s];
   }
-  LAPA2_HOST_DEVICE float span_bias(Vector x, int s) const {
-    return bias[x.row * bias_row_stride + x.head * bias_head_stride + x.query * bias_query_stride +
-                s];
+  LAPA2_HOST_DEVICE float span_gain(Vector x, int s) const {
+    return gain.data ? gain.at(x, s) : 1.f;
+  }
+  LAPA2_HOST_DEVICE bool takes_span_q(int row, int s) const {
+    return span_q.data && (!span_q_mask || span_q_mask[int64_t{row} * span_count + s]);
   }
 
   // Null if the query cannot see its own key. The gates then take it as 0.

@@ -20,8 +20,14 @@ constexpr int kMaxSplits = 128;
 
 LAPA2_HOST_DEVICE constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
 
+// A span query takes the tile's row that lies 8 below its vector's, and so costs no product.
+LAPA2_HOST_DEVICE inline int vectors_per_tile(const Params& p) {
+  return p.span_q.data ? kTileVectors / 2 : kTileVectors;
+}
+
 inline Part cut(const Params& p, KeyRange keys, int rows, int splits) {
-  const int vectors = rows * p.vectors_per_kv_head(), tiles = ceil_div(vectors, kTileVectors);
+  const int vectors = rows * p.vectors_per_kv_head();
+  const int tiles = ceil_div(vectors, vectors_per_tile(p));
   return {keys, rows, vectors, tiles, splits, p.rows / rows * p.kv_heads * tiles * splits};
 }
 
@@ -83,8 +89,9 @@ struct Work {
       : part(block < p.plan.shared.blocks ? p.plan.shared : p.plan.own), pass(pass) {
     const bool is_own = block >= p.plan.shared.blocks;
     if (is_own) block -= p.plan.shared.blocks;
-    first = block % part.tiles * kTileVectors;
-    vectors = part.vectors - first < kTileVectors ? part.vectors - first : kTileVectors;
+    const int most = vectors_per_tile(p);
+    first = block % part.tiles * most;
+    vectors = part.vectors - first < most ? part.vectors - first : most;
     kv_head = block / part.tiles % p.plan.kv_heads;
     const int rest = block / part.tiles / p.plan.kv_heads;
     split = rest % part.splits;

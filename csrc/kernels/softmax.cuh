@@ -17,12 +17,12 @@ __device__ inline float& score(Fragment<kTileKeys>& tile, int half, int j) {
 }
 __device__ inline int score_column(int j) { return fragment_column(j / 2, j % 2); }
 
-// Keys among which no span begins or ends, nor any vector's range. There each vector has one bias,
-// so a weight is a multiply-add and an exponential.
+// Keys among which no span begins or ends, nor any vector's range. There each vector has one bias
+// and one gain, so a weight is a multiply-add and an exponential.
 struct Stretch {
   KeyRange keys;
-  float offset[2];  // the bias less the max, or -inf where the vector does not attend
-  float sum[2];
+  float offset[2];  // bias + ln(gain) - max, or -inf where the vector does not attend
+  float sum[2];     // times the gain
 
   // Turns a whole tile's dot products into weights. False if the max must rise first.
   __device__ bool weigh(Fragment<kTileKeys>& tile, float scale) {
@@ -46,6 +46,9 @@ struct Stretch {
 
 // The online softmax of a lane's two vectors. The max is agreed within the quad; the sum stays with
 // the lane until `store`. Lane s % 4 of a quad looks after span s.
+//
+// With span queries, a lane's two vectors are one: each takes the keys that the other leaves, and
+// `store` merges them.
 template <int kSize>
 class RunningSoftmax {
  public:
@@ -62,22 +65,27 @@ class RunningSoftmax {
       x *= p_.scale;
       if (p_.softcap != 0.f) x = p_.softcap * tanhf(x / p_.softcap);
     }
+    unsigned for_span_q = 0;  // a bit for each column
     for_spans([&](int s, int half) {
       const KeyRange span = scope(half).spans[s];
       const float bias = scope(half).bias[s];
+      const unsigned takes_span_q = half ? scope(half).takes_span_q[s] : 0;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        score(tile, half, j) += span.holds(first + score_column(j)) ? bias : 0.f;
+        const bool inside = span.holds(first + score_column(j));
+        score(tile, half, j) += inside ? bias : 0.f;
+        for_span_q |= inside ? takes_span_q << score_column(j) : 0;
       }
     });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const KeyRange keys = scope(half).keys;
+      const unsigned own = live & (is_span_q(half) ? for_span_q : ~for_span_q);
       float max = totals_[half].max;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         float& x = score(tile, half, j);
-        x = (live >> score_column(j) & 1) && keys.holds(first + score_column(j)) ? x : -INFINITY;
+        x = (own >> score_column(j) & 1) && keys.holds(first + score_column(j)) ? x : -INFINITY;
         max = fmaxf(max, x);
       }
       raise_max(half, lanes_max<4>(max));
@@ -99,6 +107,15 @@ class RunningSoftmax {
 #pragma unroll
       for (int i = 0; i < kOwnSpans; ++i) totals_[half].spans[i] += s == own_span(i) ? sum : 0.f;
     });
+    if (!p_.gain.data) return;
+    for_spans([&](int s, int half) {
+      const KeyRange span = scope(half).spans[s];
+      const float gain = scope(half).gain[s];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        score(tile, half, j) *= span.holds(first + score_column(j)) ? gain : 1.f;
+      }
+    });
   }
 
   // The longest stretch that starts at `first`. Call `add` with it before the next `weigh`.
@@ -110,17 +127,21 @@ class RunningSoftmax {
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float bias = 0.f;
+      float bias = 0.f, span_queries = 0.f;
 #pragma unroll
       for (int i = 0; i < kOwnSpans; ++i) {
         const KeyRange span = scope(half).spans[own_span(i)];
         stop_at(span);
         bias += span.holds(first) ? scope(half).bias[own_span(i)] : 0.f;
+        span_queries += span.holds(first) && scope(half).takes_span_q[own_span(i)] ? 1.f : 0.f;
       }
       bias = lanes_sum<4>(bias);
+      const bool is_own = (lanes_sum<4>(span_queries) > 0.f) == is_span_q(half);
       stop_at(scope(half).keys);
-      const bool attends = scope(half).keys.holds(first) && bias != -INFINITY;
-      stretch.offset[half] = attends ? bias - totals_[half].max : -INFINITY;
+      const bool attends = is_own && scope(half).keys.holds(first) && bias != -INFINITY;
+      const float gain = gain_at(half, first);
+      if (!(gain >= kLeastStretchGain)) stretch.keys.end = first;
+      stretch.offset[half] = attends ? bias + logf(gain) - totals_[half].max : -INFINITY;
     }
     stretch.keys.end = __reduce_min_sync(kAllLanes, stretch.keys.end);
     return stretch;
@@ -129,8 +150,9 @@ class RunningSoftmax {
   __device__ void add(const Stretch& stretch) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      totals_[half].sum += stretch.sum[half];
-      const float sum = lanes_sum<4>(stretch.sum[half]);
+      const float gain = fmaxf(gain_at(half, stretch.keys.begin), kLeastStretchGain);
+      const float own = stretch.sum[half] / gain, sum = lanes_sum<4>(own);
+      totals_[half].sum += own;
 #pragma unroll
       for (int i = 0; i < kOwnSpans; ++i) {
         if (scope(half).spans[own_span(i)].holds(stretch.keys.begin)) totals_[half].spans[i] += sum;
@@ -139,7 +161,8 @@ class RunningSoftmax {
   }
 
   // Writes one record for each of the warp's first `vectors` vectors.
-  __device__ void store(float* records, int vectors) const {
+  __device__ void store(float* records, int vectors) {
+    if (p_.span_q.data) merge_halves();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Totals& totals = totals_[half];
@@ -163,6 +186,8 @@ class RunningSoftmax {
  private:
   static constexpr int kOwnSpans = kMaxSpans / 4;
   static_assert(kMaxSpans % 4 == 0, "spans are dealt out to the lanes of a quad");
+  // A stretch takes the gain's logarithm, and divides its sums by the gain.
+  static constexpr float kLeastStretchGain = 1.f / 256;
 
   struct Totals {
     float max = -INFINITY;
@@ -172,6 +197,16 @@ class RunningSoftmax {
 
   __device__ static int own_span(int i) { return 4 * i + lane_id() % 4; }
   __device__ const Scope& scope(int half) const { return scopes_[8 * half]; }
+  __device__ bool is_span_q(int half) const { return half && p_.span_q.data; }
+
+  __device__ float gain_at(int half, int key) const {
+    float gain = 1.f;
+#pragma unroll 1
+    for (int s = 0; s < (p_.gain.data ? p_.span_count : 0); ++s) {
+      gain *= scope(half).spans[s].holds(key) ? scope(half).gain[s] : 1.f;
+    }
+    return gain;
+  }
 
   template <class Visit>
   __device__ void for_spans(Visit visit) const {
@@ -193,6 +228,20 @@ class RunningSoftmax {
     for (int i = 0; i < Fragment<kSize>::kParts; ++i) {
       out.part[i][2 * half] *= keep;
       out.part[i][2 * half + 1] *= keep;
+    }
+  }
+
+  __device__ void merge_halves() {
+    const float max = fmaxf(totals_[0].max, totals_[1].max);
+    raise_max(0, max);
+    raise_max(1, max);
+    totals_[0].sum += totals_[1].sum;
+#pragma unroll
+    for (int i = 0; i < kOwnSpans; ++i) totals_[0].spans[i] += totals_[1].spans[i];
+#pragma unroll
+    for (int i = 0; i < Fragment<kSize>::kParts; ++i) {
+      out.part[i][0] += out.part[i][2];
+      out.part[i][1] += out.part[i][3];
     }
   }
 

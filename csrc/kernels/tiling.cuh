@@ -6,10 +6,11 @@
 
 namespace lapa2 {
 
-// What one vector attends to, and with which biases. A span that does not exist is empty.
+// What one vector attends to, and with which biases and gains. A span that does not exist is empty.
 struct Scope {
   KeyRange keys, spans[kMaxSpans];
-  float bias[kMaxSpans];
+  float bias[kMaxSpans], gain[kMaxSpans];
+  bool takes_span_q[kMaxSpans];
 };
 
 // Serves every head size up to kSize_: the columns beyond the real size hold zeros.

@@ -43,9 +43,11 @@ __device__ inline void load_vectors(T* tile, Scope* scopes, const Params& p, con
 #pragma unroll 1
   for (int t = static_cast<int>(threadIdx.x); t < kTileVectors * kMaxSpans; t += Tiles::kThreads) {
     const int i = t / kMaxSpans, s = t % kMaxSpans;
-    const bool is_vector = i < work.vectors, is_span = is_vector && s < p.span_count;
-    const Vector x = work.vector(p, is_vector ? i : 0);
-    const T* query = p.q.at<T>(x.row, x.head, x.query);
+    const bool is_span_q = i >= vectors_per_tile(p);
+    const int own = is_span_q ? i - kTileVectors / 2 : i;
+    const bool is_vector = own < work.vectors, is_span = is_vector && s < p.span_count;
+    const Vector x = work.vector(p, is_vector ? own : 0);
+    const T* query = (is_span_q ? p.span_q : p.q).template at<T>(x.row, x.head, x.query);
     T elements[Tiles::kSize / kMaxSpans];  // so that all the loads are in flight at once
 #pragma unroll
     for (int j = 0; j < Tiles::kSize / kMaxSpans; ++j) {
@@ -54,7 +56,9 @@ __device__ inline void load_vectors(T* tile, Scope* scopes, const Params& p, con
     }
     const KeyRange keys = is_vector ? work.keys_of(p, x) : KeyRange{};
     const KeyRange span = is_span ? p.span(x.row, s) : KeyRange{};
-    float bias = is_span ? p.span_bias(x, s) : 0.f;
+    float bias = is_span ? p.bias.at(x, s) : 0.f;
+    const float gain = is_span ? p.span_gain(x, s) : 1.f;
+    const bool takes_span_q = is_span && p.takes_span_q(x.row, s);
     if (p.gate_count) bias += gated_bias<T>(p, x, s);
 
 #pragma unroll
@@ -64,6 +68,8 @@ __device__ inline void load_vectors(T* tile, Scope* scopes, const Params& p, con
     if (s == 0) scopes[i].keys = keys;
     scopes[i].spans[s] = span;
     scopes[i].bias[s] = bias;
+    scopes[i].gain[s] = gain;
+    scopes[i].takes_span_q[s] = takes_span_q;
   }
 }
 

@@ -38,6 +38,8 @@ struct Case {
   int block_size = 0;  // 0 for a cache that is not paged
   int shared_keys = 0, shared_rows = 0;
   int floors = 0, gates = 0, window = 0;
+  bool gains = false;
+  std::vector<int> span_q;  // the spans whose keys a second query scores
 };
 
 template <class T>
@@ -45,7 +47,7 @@ class Problem {
  public:
   Params p{};
   Buffer<T> out;
-  Buffer<float> share, bias;
+  Buffer<float> share, bias, gain;
   Buffer<int32_t> kv_len, block_table;
   int splits;
 
@@ -64,6 +66,7 @@ class Problem {
     add_cache(c);
     add_spans(c);
     add_options(c);
+    add_gains_and_span_queries(c);
     add_floors_and_gates(c);
     p.out = (out = Buffer<T>(p.vectors() * p.size)).data();
     p.share = (share = Buffer<float>(p.vectors() * p.span_count)).data();
@@ -102,11 +105,18 @@ class Problem {
     for (int64_t vector = 0; vector < p.vectors(); ++vector) {
       const int row = vector / p.queries / p.heads, head = vector / p.queries % p.heads;
       const std::vector<double> weights = oracle_weights(row, head, vector % p.queries);
+      std::vector<double> gains(p.keys, 1);
+      for (int s = 0; p.gain.data && s < p.span_count; ++s) {
+        for (int key = 0; key < p.keys; ++key) {
+          if (in_span(row, s, key)) gains[key] *= gain[vector * p.span_count + s];
+        }
+      }
       for (int i = 0; i < p.size; ++i) {
         double expected = 0;
         for (int key = 0; key < p.keys; ++key) {
           if (weights[key] != 0) {
-            expected += weights[key] * widen(cached(p.v, row, head / p.group(), key)[i]);
+            expected +=
+                weights[key] * gains[key] * widen(cached(p.v, row, head / p.group(), key)[i]);
           }
         }
         expect(widen(out[vector * p.size + i]), expected, tolerance, "output", vector);
@@ -174,6 +184,11 @@ class Problem {
       if (!is_live(row, key)) continue;
       if (p.window && key <= length(row) - p.queries + query - p.window) continue;
       const T *q = at(p.q, row, head, query), *k = cached(p.k, row, head / p.group(), key);
+      for (int s = 0; p.span_q.data && s < p.span_count; ++s) {
+        if (span_q_mask_[row * p.span_count + s] && in_span(row, s, key)) {
+          q = at(p.span_q, row, head, query);
+        }
+      }
       x[key] = 0;
       for (int i = 0; i < p.size; ++i) x[key] += double{widen(q[i])} * widen(k[i]) * p.scale;
       if (p.softcap != 0) x[key] = p.softcap * std::tanh(x[key] / p.softcap);
@@ -264,9 +279,23 @@ class Problem {
       spans_[2 * i] = c.spans[i % p.span_count].first + i / p.span_count;
       spans_[2 * i + 1] = c.spans[i % p.span_count].second + i / p.span_count;
     }
-    p.bias = (bias = uniform<float>(p.vectors() * p.span_count, -1, 5)).data();
-    p.bias_query_stride = p.span_count, p.bias_head_stride = p.queries * p.span_count;
-    p.bias_row_stride = p.heads * p.bias_head_stride;
+    p.bias = for_each_vector(bias = uniform<float>(p.vectors() * p.span_count, -1, 5));
+  }
+
+  SpanNumbers for_each_vector(Buffer<float>& numbers) const {
+    const int64_t of_head = p.queries * p.span_count;
+    return {numbers.data(), p.heads * of_head, of_head, p.span_count};
+  }
+
+  void add_gains_and_span_queries(const Case& c) {
+    if (c.gains)
+      p.gain = for_each_vector(gain = uniform<float>(p.vectors() * p.span_count, .2f, 1.3f));
+    if (c.span_q.empty()) return;
+    p.span_q = random_tensor(p.rows, p.heads, p.queries, 2.5f, c.layout);
+    p.span_q_mask = (span_q_mask_ = Buffer<uint8_t>(p.rows * p.span_count)).data();
+    for (int i = 0; i < p.rows * p.span_count; ++i) {
+      span_q_mask_[i] = std::count(c.span_q.begin(), c.span_q.end(), i % p.span_count) > 0;
+    }
   }
 
   void add_options(const Case& c) {
@@ -292,7 +321,7 @@ class Problem {
   std::mt19937 random_;
   std::vector<Buffer<T>> tensors_;
   Buffer<int32_t> spans_, kv_start_;
-  Buffer<uint8_t> key_mask_;
+  Buffer<uint8_t> key_mask_, span_q_mask_;
   Buffer<float> sinks_, gate_weights_, gate_inputs_, gate_gains_;
   Buffer<Floor> floors_;
 };

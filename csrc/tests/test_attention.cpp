@@ -285,11 +285,35 @@ TEST(gates) {
   }
 }
 
+TEST(gains_on_the_values) {
+  Case c;
+  c.group = 3, c.queries = 3, c.keys = 500, c.gains = true;
+  c.spans = {{16, 320}, {100, 400}, {3, 5}};
+  check_whole_and_split(c);
+  for (const float gain : {0.f, -0.5f, 1e-30f}) {  // these have no use for a logarithm
+    check(c, [&](auto& problem, auto) { problem.gain[0] = gain; });
+  }
+}
+
+TEST(a_second_query_for_some_spans) {
+  for (const int group : {1, 8, 11}) {
+    Case c;
+    c.group = group, c.keys = 400, c.sinks = true, c.span_q = {0, 2};
+    c.spans = {{3, 210}, {100, 300}, {290, 292}};
+    check_whole_and_split(c);
+  }
+  Case c;
+  c.spans = {{-1, 200}}, c.span_q = {0};  // which leaves q no key
+  check(c);
+}
+
 TEST(everything_at_once) {
   Case c;
   c.rows = 4, c.group = 5, c.keys = 320, c.block_size = 32, c.shared_keys = 272, c.shared_rows = 4;
   c.kv_start = {0, 2, 0, 40}, c.kv_len = {320, 300, 273, 290};
   c.spans = {{1, 140}, {260, 280}, {100, 300}}, c.floors = 2, c.gates = 2, c.sinks = true;
+  check(c);
+  c.gains = true, c.span_q = {0, 1};
   check(c);
 }
 

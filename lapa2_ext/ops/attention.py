@@ -36,10 +36,14 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
     query_start: Tensor | None = None,
     shared_prefix: int = 0,
     shared_rows: int | None = None,
+    gain: Tensor | None = None,
+    span_q: Tensor | None = None,
+    span_q_mask: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Causal attention in which spans of keys get a bias on their logits.
 
         logit[j] = softcap(scale * q . k[j]) + the sum of bias[s] over the spans s that hold j
+        out = the sum of softmax(logit)[j] * v[j] * the product of gain[s] over those spans
 
     Args:
         q: [rows, heads, queries, head_dim]. The queries are each row's last positions.
@@ -62,6 +66,9 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         shared_prefix: a promise that the rows have the same first keys, values and key_mask, which
             the kernels then read once.
         shared_rows: limits that promise to each group of so many consecutive rows.
+        gain: in any shape of `bias`. It multiplies a span's values, and leaves the softmax alone.
+        span_q: like q. It takes the place of q for the spans' keys, in the same softmax.
+        span_q_mask: bool [rows, n], True for the spans that `span_q` serves; by default all.
 
     Returns:
         [rows, heads, queries, head_dim] in q's dtype, with zeros for a query that sees no key.
@@ -69,6 +76,9 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
     x = Inputs(
         *(q, k, v, spans, bias, key_mask, kv_len, scale, softcap, sinks, return_share, backend),
         *(kv_start, block_table, query_start, shared_prefix, shared_rows),
+        gain=gain,
+        span_q=span_q,
+        span_q_mask=span_q_mask,
     )
     out, share = attend(x)
     return (out, share) if return_share else out
@@ -95,7 +105,7 @@ def _is_watched(x: Inputs) -> bool:
     records = torch.is_grad_enabled()
     return x.q.is_meta or any(
         type(part) is not Tensor or (records and part.requires_grad)
-        for part in (x.q, x.k, x.v, x.bias, x.sinks, x.floors, x.gate_weights)
+        for part in (x.q, x.k, x.v, x.bias, x.sinks, x.floors, x.gate_weights, x.gain, x.span_q)
         if part is not None
     )
 
@@ -118,7 +128,7 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return x.q.new_empty(*vectors, x.v.shape[3]), x.q.new_empty(*vectors, shares, dtype=torch.float)
 
 
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "floors", "gate_weights")
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "floors", "gate_weights", "gain", "span_q")
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -146,7 +156,7 @@ _library.define(
     "Tensor? kv_start=None, Tensor? block_table=None, Tensor? query_start=None, "
     "SymInt shared_prefix=0, SymInt? shared_rows=None, Tensor? floors=None, "
     "Tensor? gate_weights=None, Tensor? gate_inputs=None, Tensor? gate_gains=None, "
-    "int? window=None"
+    "int? window=None, Tensor? gain=None, Tensor? span_q=None, Tensor? span_q_mask=None"
     ") -> (Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag],
 )

@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 class Inputs(NamedTuple):
-    """In the order of the op's schema. `biased_attention` describes all but the last five, which
-    are not public. The floors and gates let the defaults run in one launch.
+    """In the order of the op's schema. `biased_attention` describes all but these, which are
+    not public. The floors and gates let `HeadFloor` and calibrated heads run in one launch.
 
     floors: float32 [rows, queries, m, 3], for the first m spans, which must not overlap. Each is
         (share, most, boost): where the span's share p is below `share`, its bias grows by
@@ -42,6 +42,9 @@ class Inputs(NamedTuple):
     gate_inputs: Tensor | None = None
     gate_gains: Tensor | None = None
     window: int | None = None
+    gain: Tensor | None = None
+    span_q: Tensor | None = None
+    span_q_mask: Tensor | None = None
 
     @property
     def keys(self) -> int:
@@ -99,14 +102,19 @@ def check(x: Inputs) -> None:
         require("block_table", (rows, _ANY), _INTEGERS)
         _check_pages(x, pool, block_size)
     own = (x.q.dtype,)
-    bias_shape = {4: (slabs, heads, queries, n), 3: (slabs, queries, n)}.get(
-        x.bias.dim(), (rows, n)
-    )
+    forms = {4: (slabs, heads, queries, n), 3: (slabs, queries, n)}
+    wide = (*_FLOAT32, *own) if own == (torch.float64,) else _FLOAT32
     require("q", q_shape, _FLOATS)
     require("k", (pool, kv_heads, block_size, size), own)
     require("v", (pool, kv_heads, block_size, v_shape[3]), own)
     require("spans", (rows, n, 2), _INTEGERS)
-    require("bias", bias_shape, (*_FLOAT32, *own) if own == (torch.float64,) else _FLOAT32)
+    require("bias", forms.get(x.bias.dim(), (rows, n)), wide)
+    if x.gain is not None:
+        require("gain", forms.get(x.gain.dim(), (rows, n)), wide)
+    require("span_q", q_shape, own)
+    require("span_q_mask", (rows, n), _BOOL)
+    if x.span_q is None and x.span_q_mask is not None:
+        raise ValueError("span_q_mask needs span_q")
     require("key_mask", (rows, x.keys), _BOOL)
     require("kv_start", (rows,), _INTEGERS)
     require("kv_len", (rows,), _INTEGERS)
@@ -160,7 +168,7 @@ def dense_rows(tensor: Tensor) -> Tensor:
 
 
 def full_bias(bias: Tensor) -> Tensor:
-    """Any form of the bias as [rows, heads or 1, queries or 1, n]."""
+    """Any form of the bias or the gain as [rows, heads or 1, queries or 1, n]."""
     return bias[(slice(None), *[None] * (4 - bias.dim()))]
 
 

@@ -78,4 +78,7 @@ def attend(
     ]
     for part in (x.floors, x.gate_weights, x.gate_inputs, x.gate_gains):
         arguments.append(None if part is None else part.contiguous())
-    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments, x.window or 0)
+    arguments.append(x.window or 0)
+    arguments += [None if part is None else dense_rows(part) for part in (x.gain, x.span_q)]
+    arguments.append(None if x.span_q_mask is None else x.span_q_mask.contiguous())
+    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments)

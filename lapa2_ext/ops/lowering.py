@@ -36,10 +36,14 @@ def row_by_row(x: Inputs, backend: Backend) -> tuple[Tensor, Tensor]:
     _, heads, tokens, _ = x.q.shape
     out = x.q.new_zeros(1, heads, tokens, x.v.shape[3])
     share = x.q.new_zeros(1, heads, tokens, x.spans.shape[1] * x.return_share, dtype=torch.float)
-    by_row = ["spans", "key_mask", "kv_start", "kv_len", "block_table"]
-    by_row += ["k", "v"] * (x.block_table is None) + ["bias"] * (x.bias.dim() == 2)
-    token_axes = {"q": 2, "floors": 1, "gate_inputs": 1, "gate_gains": 1}
-    token_axes |= {"bias": x.bias.dim() - 2} if x.bias.dim() > 2 else {}
+    by_row = ["spans", "key_mask", "kv_start", "kv_len", "block_table", "span_q_mask"]
+    by_row += ["k", "v"] * (x.block_table is None)
+    token_axes = {"q": 2, "span_q": 2, "floors": 1, "gate_inputs": 1, "gate_gains": 1}
+    for name, numbers in (("bias", x.bias), ("gain", x.gain)):
+        if numbers is not None and numbers.dim() > 2:
+            token_axes[name] = numbers.dim() - 2
+        else:
+            by_row.append(name)
     for row, (first, stop) in enumerate(
         itertools.pairwise(x.query_start.clamp(0, tokens).tolist())
     ):

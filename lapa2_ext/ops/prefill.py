@@ -3,6 +3,9 @@
 Each span becomes one more column of the heads: its bias in q, and in k and v a 1 for each key that
 it holds. Stock flash attention then adds the bias to the logits, and returns the span's share of
 the attention as a column of its output. A mask is evaluated one block of queries at a time.
+
+Flash attention has no place for a gain or a second query, so the queries that have those get
+explicit weights, also a block at a time.
 """
 
 import itertools
@@ -15,6 +18,7 @@ from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 
 from lapa2_ext.ops import pytorch
 from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
+from lapa2_ext.ops.pytorch import SpanQuery
 
 # From some rows and queries to their mask, [rows, heads or 1, queries or 1, keys]: bool, True
 # where a key is visible, or float, to be added to the logits.
@@ -45,6 +49,19 @@ class Attended(NamedTuple):
     weights: Tensor | None = None  # [rows, heads, queries, keys]
 
 
+class Emphasis(NamedTuple):
+    """The op's `gain` and `span_q`, for the last queries. Earlier ones have neither."""
+
+    gain: Tensor  # [rows, heads or 1, last queries, n]
+    span_q: SpanQuery | None
+
+    def of_block(self, rows: slice, queries: slice, keys: slice) -> "Emphasis":
+        x = self.span_q
+        return Emphasis(
+            self.gain[rows, :, queries], x and SpanQuery(x.q[rows, :, queries], x.keys[rows, keys])
+        )
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -54,6 +71,7 @@ def attend(
     mask: MaskBlocks | None,
     options: Options,
     mask_keys: int = 0,
+    emphasis: Emphasis | None = None,
 ) -> Attended:
     """`inside` is bool [rows, n, keys], and `bias` is [rows, heads or 1, queries, n].
 
@@ -61,6 +79,8 @@ def attend(
     `mask_keys` keys.
     """
     value_dim, n, queries = v.shape[3], inside.shape[1], q.shape[2]
+    if emphasis is not None:
+        return _emphasised(q, k, v, inside, bias, mask, options, emphasis)
     options = options._replace(scale=(scale := scale_for(q, options.scale)))
     # Flash kernels need one width for all three, and on a GPU a multiple of 8.
     first = max(q.shape[3], value_dim)
@@ -78,8 +98,41 @@ def attend(
     else:
         cost = max(k.shape[2] * (1 if options.suit_flash else q.shape[1]), mask_keys)
         mask = causal(queries, k) if mask is None else mask
-        out, weights = _in_blocks(q, k, v, inside, bias, mask, options, cost)
+        out, _, weights = _in_blocks(q, k, v, inside, bias, mask, options, cost)
     return Attended(out[..., :value_dim], out[..., first : first + n].float(), weights)
+
+
+def _emphasised(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    inside: Tensor,
+    bias: Tensor,
+    mask: MaskBlocks | None,
+    options: Options,
+    emphasis: Emphasis,
+) -> Attended:
+    queries, cost = q.shape[2], k.shape[2] * q.shape[1]
+    first = queries - emphasis.gain.shape[2]
+    later = from_query(first, causal(queries, k) if mask is None else mask)
+    last = _in_blocks(
+        q[:, :, first:], k, v, inside, bias[:, :, first:], later, options, cost, emphasis
+    )
+    if not first:
+        return last
+    earlier = attend(
+        q[:, :, :first],
+        k,
+        v,
+        inside,
+        bias[:, :, :first],
+        mask and before_query(first, mask),
+        options,
+    )
+    out, share = (torch.cat([earlier[i], last[i]], dim=2) for i in range(2))
+    if earlier.weights is None or last.weights is None:
+        return Attended(out, share)
+    return Attended(out, share, torch.cat([earlier.weights, last.weights], dim=2))
 
 
 def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
@@ -100,11 +153,17 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
     k, v = (part.to(dtype).where(live[:, None, :, None], 0) for part in (x.k, x.v))
     inside, bias = pytorch.span_members(x.spans, keys), full_bias(x.bias)
     unmasked = x.key_mask is None and x.kv_len is None and queries == keys and not x.window
+    emphasis = None
+    if x.gain is not None or x.span_q is not None:
+        gain = torch.ones_like(bias) if x.gain is None else full_bias(x.gain)
+        span_q = SpanQuery.of(x.span_q, x.span_q_mask, inside)
+        emphasis = Emphasis(gain.expand(-1, -1, queries, -1), span_q)
     with pytorch.without_autocast(x.q.device):
         out, share, _ = attend(
             *(x.q.to(dtype), k, v, inside, bias.expand(-1, -1, queries, -1)),
             None if unmasked else mask,
             Options(x.scale, x.softcap, x.sinks),
+            emphasis=emphasis,
         )
     return out.to(x.q.dtype).contiguous(), share[..., : None if x.return_share else 0].contiguous()
 
@@ -115,6 +174,14 @@ def blocks_of(mask: Tensor | MaskBlocks | None, q: Tensor, k: Tensor) -> MaskBlo
         return mask
     whole = mask[..., : k.shape[2]].expand(len(q), -1, q.shape[2], -1)
     return lambda rows, queries: whole[rows, :, queries]
+
+
+def from_query(first: int, mask: MaskBlocks) -> MaskBlocks:
+    return lambda rows, queries: mask(rows, slice(first + queries.start, first + queries.stop))
+
+
+def before_query(stop: int, mask: MaskBlocks) -> MaskBlocks:
+    return lambda rows, queries: mask(rows, slice(queries.start, min(queries.stop, stop)))
 
 
 def causal(queries: int, k: Tensor) -> MaskBlocks:
@@ -151,13 +218,17 @@ def _in_blocks(
     mask: MaskBlocks,
     options: Options,
     cost: int,
-) -> tuple[Tensor, Tensor | None]:
-    """`cost` counts the elements that a block needs for each query of each row."""
+    emphasis: Emphasis | None = None,
+) -> Attended:
+    """`cost` counts the elements that a block needs for each query of each row. The shares are
+    there only with an `emphasis`, which must cover all these queries."""
+    is_flash = options.suit_flash and emphasis is None
     (rows, heads, queries, _), keys = q.shape, k.shape[2]
-    height = min(queries, _FLASH_QUERIES if options.suit_flash else _EXPLICIT_QUERIES)
+    height = min(queries, _FLASH_QUERIES if is_flash else _EXPLICIT_QUERIES)
     depth = max(BLOCK_ELEMENTS // (height * cost), 1)
     trims = (height < queries or depth < rows) and not torch.compiler.is_compiling()
     out = v.new_zeros(rows, heads, queries, v.shape[3])
+    share = bias.new_zeros(rows, heads, queries, inside.shape[1] * (emphasis is not None))
     all_weights = q.new_zeros(rows, heads, queries, keys) if options.return_weights else None
 
     for row, query in itertools.product(range(0, rows, depth), range(0, queries, height)):
@@ -169,17 +240,21 @@ def _in_blocks(
                 continue
             j = slice(int(seen[0]), int(seen[-1]) + 1)
         block = block[..., j]
-        if options.suit_flash:
+        if is_flash:
             out[r, :, i] = _flash(q[r, :, i], k[r, :, j], v[r, :, j], block, options)
             continue
         offsets = pytorch.span_offsets(inside[r, :, j], bias[r, :, i])
         visible = block if block.dtype == torch.bool else None
         offsets = offsets + block if visible is None else offsets
+        gain, span_q = emphasis.of_block(r, i, j) if emphasis else (None, None)
         weights = pytorch.attention_weights(
-            q[r, :, i], k[r, :, j], offsets, visible, options.scale, options.softcap, options.sinks
+            q[r, :, i], k[r, :, j], offsets, visible, *options[:3], span_q
         )
         weights = dropout(weights, options.dropout)
-        out[r, :, i] = pytorch.weigh_values(weights, v[r, :, j])
+        gained = pytorch.with_gains(weights, inside[r, :, j], gain)
+        out[r, :, i] = pytorch.weigh_values(gained, v[r, :, j])
+        if emphasis is not None:
+            share[r, :, i] = pytorch.shares(weights, inside[r, :, j])
         if all_weights is not None:
             all_weights[r, :, i, j] = weights
-    return out, all_weights
+    return Attended(out, share, all_weights)

@@ -1,12 +1,27 @@
 """Biased attention in plain PyTorch: the specification, the fallback and the gradient."""
 
 import contextlib
+import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
+
+
+class SpanQuery(NamedTuple):
+    """The op's `span_q`, with the keys that it scores."""
+
+    q: Tensor
+    keys: Tensor  # bool [rows, keys]
+
+    @classmethod
+    def of(cls, q: Tensor | None, mask: Tensor | None, inside: Tensor) -> "SpanQuery | None":
+        if q is None:
+            return None
+        return cls(q, (inside if mask is None else inside & mask[..., None]).any(dim=1))
 
 
 def attend(x: Inputs) -> tuple[Tensor, Tensor]:
@@ -30,12 +45,10 @@ def attend(x: Inputs) -> tuple[Tensor, Tensor]:
         visible = visible & (position > last_key - x.window)
 
     inside = span_members(x.spans, keys)
-    weights = attention_weights(
-        x.q, k, span_offsets(inside, x.bias), visible, x.scale, x.softcap, x.sinks
-    )
-    wanted = inside if x.return_share else inside[:, :0]
-    share = _grouped_product(weights, wanted.mT[:, None])
-    return weigh_values(weights, v), share.float()
+    offsets, span_q = span_offsets(inside, x.bias), SpanQuery.of(x.span_q, x.span_q_mask, inside)
+    weights = attention_weights(x.q, k, offsets, visible, x.scale, x.softcap, x.sinks, span_q)
+    share = shares(weights, inside if x.return_share else inside[:, :0])
+    return weigh_values(with_gains(weights, inside, x.gain), v), share
 
 
 def span_members(spans: Tensor, keys: int) -> Tensor:
@@ -53,6 +66,16 @@ def span_offsets(inside: Tensor, bias: Tensor) -> Tensor:
     return offsets
 
 
+def with_gains(weights: Tensor, inside: Tensor, gain: Tensor | None) -> Tensor:
+    if gain is None or not inside.shape[1]:
+        return weights
+    each = (
+        full_bias(gain)[..., span, None].where(inside[:, None, None, span], 1)
+        for span in range(inside.shape[1])
+    )
+    return weights * functools.reduce(torch.mul, each)
+
+
 def attention_weights(
     q: Tensor,
     k: Tensor,
@@ -61,9 +84,13 @@ def attention_weights(
     scale: float | None,
     softcap: float | None,
     sinks: Tensor | None,
+    span_q: SpanQuery | None = None,
 ) -> Tensor:
     """[rows, heads, queries, keys], in float32 or wider. A query that sees no key gets zeros."""
-    logits = _grouped_product(q, k.mT) * scale_for(q, scale)
+    logits = _grouped_product(q, k.mT)
+    if span_q is not None:
+        logits = _grouped_product(span_q.q, k.mT).where(span_q.keys[:, None, None], logits)
+    logits = logits * scale_for(q, scale)
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     if offsets is not None:
@@ -76,6 +103,10 @@ def attention_weights(
     blind = logits.isneginf().all(dim=-1, keepdim=True)
     weights = logits.masked_fill(blind, 0).softmax(dim=-1).masked_fill(blind, 0)
     return weights[..., : k.shape[2]]
+
+
+def shares(weights: Tensor, inside: Tensor) -> Tensor:
+    return _grouped_product(weights, inside.mT[:, None]).float()
 
 
 def weigh_values(weights: Tensor, v: Tensor) -> Tensor:

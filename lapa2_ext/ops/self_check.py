@@ -66,6 +66,9 @@ def _with_every_option(x: Inputs, generator: torch.Generator) -> Inputs:
         gate_weights=weights / 4,
         gate_inputs=inputs,
         gate_gains=gains,
+        gain=torch.tensor([[1.3, 0.5], [0.8, 1.2]], dtype=torch.float32),
+        span_q=x.q.flip(3),
+        span_q_mask=torch.tensor([[True, False], [False, True]]),
     )
 
 

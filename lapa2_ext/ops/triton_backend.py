@@ -107,18 +107,21 @@ def attend(x: Inputs) -> tuple[Tensor, Tensor]:
 
 
 def _operands(x: Inputs) -> dict[str, Any]:
-    q, bias = dense_rows(x.q), full_bias(dense_rows(x.bias)).expand(-1, *x.q.shape[1:3], -1)
+    q, span_q = dense_rows(x.q), None if x.span_q is None else dense_rows(x.span_q)
     mask = None if x.key_mask is None else dense_rows(x.key_mask)
     gates = {name: getattr(x, name) for name in ("gate_weights", "gate_inputs", "gate_gains")}
     positions = ("spans", "kv_start", "kv_len", "block_table", "query_start")
     return {
-        **{"q": q, "k": x.k, "v": x.v, "bias": bias, "key_mask": mask},
+        **{"q": q, "k": x.k, "v": x.v, "key_mask": mask, "span_q": span_q},
+        **_span_numbers("bias", x.bias, q),
+        **_span_numbers("gain", x.gain, q),
         **{name: as_int32(getattr(x, name)) for name in positions},
         **{name: None if part is None else part.contiguous() for name, part in gates.items()},
         "q_strides": q.stride()[:3],
         "k_strides": x.k.stride()[:3],
         "v_strides": x.v.stride()[:3],
-        "bias_strides": (bias.stride(0) if len(bias) > 1 else 0, *bias.stride()[1:3]),
+        "span_q_strides": None if span_q is None else span_q.stride()[:3],
+        "span_q_mask": None if x.span_q_mask is None else x.span_q_mask.contiguous(),
         "mask_stride": 0 if mask is None else mask.stride(0),
         "rows": len(x.spans),
         "keys": x.keys,
@@ -132,6 +135,14 @@ def _operands(x: Inputs) -> dict[str, Any]:
         "GATES": 0 if x.gate_weights is None else x.gate_weights.shape[1],
         "GATE_INPUTS": 0 if x.gate_inputs is None else x.gate_inputs.shape[2],
     }
+
+
+def _span_numbers(name: str, given: Tensor | None, q: Tensor) -> dict[str, Any]:
+    if given is None:
+        return {name: None, f"{name}_strides": None}
+    full = full_bias(dense_rows(given)).expand(-1, *q.shape[1:3], -1)
+    strides = (full.stride(0) if len(full) > 1 else 0, *full.stride()[1:3])
+    return {name: full, f"{name}_strides": strides}
 
 
 def _tiles(x: Inputs, itemsize: int) -> dict[str, int]:

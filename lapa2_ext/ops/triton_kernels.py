@@ -86,6 +86,14 @@ def _load_rows(
 
 
 @triton.jit
+def _numbers_of(
+    data: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor, query: tl.tensor
+) -> tl.tensor:
+    """Where each vector's biases or gains begin."""
+    return data + row * strides[0] + head.to(tl.int64) * strides[1] + query * strides[2]
+
+
+@triton.jit
 def _gate(
     value: tl.tensor, weights: tl.tensor, own_inputs: tl.tensor, real: tl.tensor,
     SIZE: tl.constexpr, INPUTS: tl.constexpr,
@@ -129,6 +137,8 @@ def attend(
     key_mask: tl.tensor, kv_start: tl.tensor, kv_len: tl.tensor, block_table: tl.tensor,
     query_start: tl.tensor, floors: tl.tensor, gate_weights: tl.tensor, gate_inputs: tl.tensor,
     gate_gains: tl.tensor, sinks: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor,
+    gain: tl.tensor, span_q: tl.tensor, span_q_mask: tl.tensor, gain_strides: tl.tuple,
+    span_q_strides: tl.tuple,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, bias_strides: tl.tuple,
     mask_stride: tl.tensor, rows: tl.tensor, queries: tl.tensor, keys: tl.tensor, pool: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, window: tl.tensor, splits: tl.tensor,
@@ -179,18 +189,22 @@ def attend(
     begin = tl.maximum(begin, tl.where(is_shared, 0, shared_keys))
     end = tl.where(real, tl.minimum(end, tl.where(is_shared, shared_keys, keys)), 0)
 
-    span_begins, span_ends, biases = (), (), ()
+    span_begins, span_ends, biases, gains, take_span_q = (), (), (), (), ()
     first_biased, last_biased = kv_head * 0 + keys, kv_head * 0
-    own_biases = (
-        bias + row * bias_strides[0] + head.to(tl.int64) * bias_strides[1] + query * bias_strides[2]
-    )
+    own_biases = _numbers_of(bias, bias_strides, row, head, query)
     for s in tl.static_range(SPANS):
         span_begin = _clamped(tl.load(spans + (row * SPANS + s) * 2), keys)
         span_end = _clamped(tl.load(spans + (row * SPANS + s) * 2 + 1), keys)
         span_bias = tl.load(own_biases + s, mask=real, other=0.0)
         for g in tl.static_range(GATES):
-            gain = gate_gains + ((slab * queries + query) * GATES + g) * SPANS + s
-            span_bias += gates[g] * tl.load(gain, mask=real, other=0.0)
+            gate_gain = gate_gains + ((slab * queries + query) * GATES + g) * SPANS + s
+            span_bias += gates[g] * tl.load(gate_gain, mask=real, other=0.0)
+        if gain is not None:
+            own_gains = _numbers_of(gain, gain_strides, row, head, query)
+            gains += (tl.load(own_gains + s, mask=real, other=1.0)[:, None],)
+        if span_q is not None:
+            takes = real if span_q_mask is None else tl.load(span_q_mask + row * SPANS + s) != 0
+            take_span_q += (takes[:, None],)
         span_begins += (span_begin[:, None],)
         span_ends += (span_end[:, None],)
         biases += (span_bias[:, None],)
@@ -211,6 +225,9 @@ def attend(
 
     q_tile = _load_rows(q, q_strides, slab, head, query, real, SIZE)
     q_tile = q_tile.to(tl.float32) if WIDEN else q_tile
+    if span_q is not None:
+        span_q_tile = _load_rows(span_q, span_q_strides, slab, head, query, real, SIZE)
+        span_q_tile = span_q_tile.to(q_tile.dtype)
     highest = tl.full([VECTORS], _NOTHING, tl.float32)
     total = tl.zeros([VECTORS], tl.float32)
     on_spans = tl.zeros([VECTORS, _padded(SPANS)], tl.float32)
@@ -220,11 +237,18 @@ def attend(
         blocks, offsets, live = _find(first_row, position, position < split_end, cache, BLOCK_SIZE)
         k_tile = _load_rows(k, k_strides, blocks, kv_head, offsets, live, SIZE).to(q_tile.dtype)
         v_tile = _load_rows(v, v_strides, blocks, kv_head, offsets, live, VALUE_SIZE)
-        logits = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee") * scale
-        if softcap is not None:
-            logits = softcap * (2 * tl.sigmoid(2 * logits / softcap) - 1)
+        logits = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")
         key = position[None, :]
         is_biased = (first < last_biased) & (first_biased < first + KEYS)
+        if span_q is not None:  # noqa: SIM102 (the outer test is the compiler's)
+            if is_biased:
+                others = tl.dot(span_q_tile, tl.trans(k_tile), input_precision="ieee")
+                for s in tl.static_range(SPANS):
+                    is_served = take_span_q[s] & (span_begins[s] <= key) & (key < span_ends[s])
+                    logits = tl.where(is_served, others, logits)
+        logits *= scale
+        if softcap is not None:
+            logits = softcap * (2 * tl.sigmoid(2 * logits / softcap) - 1)
         if is_biased:
             for s in tl.static_range(SPANS):
                 logits += tl.where((span_begins[s] <= key) & (key < span_ends[s]), biases[s], 0.0)
@@ -234,8 +258,15 @@ def attend(
         raised = tl.maximum(highest, tl.max(logits, 1))
         keep, p = _weight(highest, raised), _weight(logits, raised[:, None])
         highest, total = raised, total * keep + tl.sum(p, 1)
+        gained = p
+        if gain is not None:  # noqa: SIM102
+            if is_biased:
+                for s in tl.static_range(SPANS):
+                    gained *= tl.where(
+                        (span_begins[s] <= key) & (key < span_ends[s]), gains[s], 1.0
+                    )
         values = tl.dot(
-            p.to(q_tile.dtype),
+            gained.to(q_tile.dtype),
             v_tile.to(q_tile.dtype),
             values * keep[:, None],
             input_precision="ieee",

@@ -48,6 +48,15 @@ CASES = {
     "floors": {"floors": 2, "spans": ((1, 4), (30, 50), (2, 40)), "queries": 2, "sinks": True},
     "a floor out of sight": {"floors": 1, "kv_start": [9, 0], "kv_len": [70, 0]},
     "gates": {"gates": 3, "queries": 3, "kv_len": [2, 60], "mask": lambda row, key: key != 58},
+    "a gain": {"gain": (), "keys": 600, "spans": ((3, 300), (200, 420))},
+    "a gain for each query": {"gain": (19,), "queries": 19},
+    "a gain for each head, and no span": {"gain": (4, 1), "spans": (), "span_q": True},
+    "a second query": {"span_q": True, "keys": 600, "spans": ((3, 300), (200, 420))},
+    "a second query for some spans": {"span_q": [0], "heads": 22, "gain": (22, 2), "queries": 2},
+    "a second query in a shared prefix": {
+        **{"rows": 5, "keys": 320, "block_size": 16, "shared_prefix": 270, "softcap": 9.0},
+        **{"spans": ((1, 200), (260, 290)), "span_q": [0], "gain": (), "floors": 1, "sinks": True},
+    },
     "everything": {
         **{"rows": 3, "keys": 640, "block_size": 16, "shared_prefix": 400, "softcap": 9.0},
         **{"spans": ((1, 200), (390, 450), (100, 600)), "floors": 2, "gates": 2},
@@ -103,7 +112,8 @@ PACKED = {
     "a bias for each head": {"per_head": True, "heads": 6, "sinks": True},
     "paged": {"block_size": 16, "per_query": True, "kv_start": [0, 0, 0, 30, 0]},
     "a window": {"block_size": 16, "window": 24},
-    "the defaults": {"block_size": 16, "floors": 1, "gates": 2, "dtype": torch.bfloat16},
+    "floors and gates": {"block_size": 16, "floors": 1, "gates": 2, "dtype": torch.bfloat16},
+    "gains and a second query": {"block_size": 16, "gain": (90,), "span_q": [1]},
 }
 
 
@@ -111,7 +121,8 @@ PACKED = {
 @pytest.mark.parametrize("case", PACKED)
 def test_rows_with_different_numbers_of_queries(backend, case):
     x = make_inputs(rows=5, queries=90, keys=592, kv_len=[70, 592, 9, 50, 3], **PACKED[case])
-    by_token = {"q", "floors", "gate_inputs", "gate_gains", "bias" if x["bias"].dim() > 2 else "q"}
+    by_token = {"q", "span_q", "gain", "floors", "gate_inputs", "gate_gains"}
+    by_token |= {"bias"} if x["bias"].dim() > 2 else set()
     x |= {name: x[name][:1] for name in by_token & x.keys()}
     x["query_start"] = torch.tensor([0, 70, 71, 71, 84, 87], dtype=torch.int32)  # 3 tokens are left
     assert_matches_oracle(backend(x), x)

@@ -8,6 +8,7 @@ from lapa2_ext import biased_attention
 from lapa2_ext.ops.inputs import Inputs
 
 EVERYTHING = {"queries": 3, "per_query": True, "sinks": True, "softcap": 4.0, "keys": 9, "size": 8}
+EVERYTHING |= {"gain": (3,), "span_q": [0]}
 TABLE = torch.zeros(2, 2, dtype=torch.int32)
 PAGED = {"keys": 32, "block_size": 16, "kv_start": [0, 3], "shared_prefix": 16, "size": 8}
 
@@ -30,7 +31,7 @@ def test_equals_sdpa_under_the_same_additive_mask():
 @pytest.mark.parametrize("options", [{}, {**EVERYTHING, "kv_len": [9, 5]}, PAGED])
 def test_opcheck(options, return_share):
     x = finite(make_inputs(**options))
-    for name in x.keys() & {"q", "k", "v", "bias", "sinks"}:
+    for name in x.keys() & {"q", "k", "v", "bias", "sinks", "gain", "span_q"}:
         x[name].requires_grad_()
     arguments = tuple(Inputs(**x, return_share=return_share))
     results = torch.library.opcheck(torch.ops.lapa2_ext.biased_attention.default, arguments)
@@ -39,7 +40,7 @@ def test_opcheck(options, return_share):
 
 def test_first_and_second_gradients():
     x = finite(make_inputs(**EVERYTHING, dtype=torch.float64, heads=2, kv_heads=1, kv_len=[9, 2]))
-    names = ("q", "k", "v", "bias", "sinks")
+    names = ("q", "k", "v", "bias", "sinks", "gain", "span_q")
     leaves = [x[name].double().requires_grad_() for name in names]
 
     def attend(*values):
@@ -98,6 +99,9 @@ def test_pytorch_takes_shapes_that_no_kernel_does():
         ({"spans": torch.zeros(2, 2, 2)}, "spans must be torch.int32"),
         ({"bias": torch.zeros(2, 3)}, "bias must have shape"),
         ({"bias": torch.zeros(2, 2).bfloat16()}, "bias must be torch.float32"),
+        ({"gain": torch.zeros(2, 3)}, "gain must have shape"),
+        ({"span_q": torch.zeros(2, 4, 2, 64)}, "span_q must have shape"),
+        ({"span_q_mask": torch.ones(2, 2).bool()}, "span_q_mask needs span_q"),
         ({"key_mask": torch.ones(2, 70)}, "key_mask must be torch.bool"),
         ({"kv_len": torch.ones(3).int()}, "kv_len must have shape"),
         ({"kv_len": torch.ones(2, device="meta").int()}, "kv_len is on device meta"),

@@ -19,10 +19,13 @@ EVERYTHING = {
     "softcap": 3.0,
     "shared_prefix": 64,
     "window": 9,
+    "gain": (),
+    "span_q": [0],
 }
 CALLS = [
     {**EVERYTHING, "dtype": torch.bfloat16, "size": 128, "keys": 640, "block_size": 16},
-    {"dtype": torch.float16, "size": 256, "queries": 70, "mask": lambda row, key: key > row},
+    {"dtype": torch.float16, "size": 256, "queries": 70, "mask": lambda row, key: key > row}
+    | {"gain": (70,), "span_q": True},
     {"dtype": torch.float32, "size": 80, "spans": (), "packed": True},
 ]
 

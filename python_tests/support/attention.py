@@ -28,6 +28,8 @@ def make_inputs(
     sinks=False,
     floors=0,
     gates=0,
+    gain=None,
+    span_q=None,
     block_size=None,
     seed=0,
     **scalars,
@@ -64,6 +66,13 @@ def make_inputs(
         x["gate_weights"] = 0.1 * torch.randn(heads, gates, size + 2)
         x["gate_inputs"] = 3 * torch.randn(rows, queries, 2)
         x["gate_gains"] = torch.rand(rows, queries, gates, spans.shape[1]) - 0.5
+    if gain is not None:  # the axes between rows and spans
+        x["gain"] = 1.5 * torch.rand(rows, *gain, spans.shape[1]) - 0.2
+    if span_q is not None:  # True, or the spans that it serves
+        x["span_q"] = (2.5 * torch.randn(rows, heads, queries, size)).to(dtype)
+    if isinstance(span_q, list):
+        x["span_q_mask"] = torch.tensor([[s in span_q for s in range(spans.shape[1])]] * rows)
+        x["span_q_mask"][1::2, 0] ^= True
     if shared := x.get("shared_prefix"):
         first = torch.arange(rows) // x.get("shared_rows", rows) * x.get("shared_rows", rows)
         live[:, :shared] = x["key_mask"][:, :shared] if mask else True
@@ -148,14 +157,20 @@ def oracle(x):
             t[blocks, :, offsets].transpose(0, 1).repeat_interleave(heads // t.shape[1], 0)
             for t in (k, v)
         )
-        logits = (keys * q[slab, :, query, None]).sum(-1) * x.get("scale", size**-0.5)
-        if "softcap" in x:
-            logits = torch.tanh(logits / x["softcap"]) * x["softcap"]
         members = [
             [i for i, j in enumerate(seen) if a <= j < b] for a, b in x["spans"][row].tolist()
         ]
-        biases = x["bias"][slab, ..., query, :] if x["bias"].dim() > 2 else x["bias"][row]
-        biases = biases.double().expand(heads, n).clone()
+        logits = (keys * q[slab, :, query, None]).sum(-1)
+        for s, inside in enumerate(members * ("span_q" in x)):
+            if "span_q_mask" not in x or x["span_q_mask"][row, s]:
+                logits[:, inside] = (keys[:, inside] * x["span_q"][slab, :, query, None]).sum(-1)
+        logits *= x.get("scale", size**-0.5)
+        if "softcap" in x:
+            logits = torch.tanh(logits / x["softcap"]) * x["softcap"]
+        biases, gains = (
+            (t[slab, ..., query, :] if t.dim() > 2 else t[row]).double().expand(heads, n).clone()
+            for t in (x["bias"], x.get("gain", torch.ones_like(x["bias"])))
+        )
         if "gate_weights" in x:
             value = values[:, -1] * (seen[-1] == own)
             value = value / (value.square().mean(-1, keepdim=True) + 1e-6).sqrt()
@@ -169,9 +184,10 @@ def oracle(x):
                     0, most
                 )
             weights = _softmax(logits, members, biases, x.get("sinks"))
-        out[slab, :, query] = (weights[..., None] * values).sum(1)
         for s, inside in enumerate(members):
             share[slab, :, query, s] = weights[:, inside].sum(-1)
+            values[:, inside] *= gains[:, s, None, None]
+        out[slab, :, query] = (weights[..., None] * values).sum(1)
     return out, share
 
 

@@ -30,6 +30,10 @@ struct Chunk {
     return positions[0] < range.end && range.begin <= positions[count - 1];
   }
 
+  bool lies_in(KeyRange range) const {
+    return range.begin <= positions[0] && positions[count - 1] < range.end;
+  }
+
   // Takes the next keys off the front of `range`.
   void fill(const Params& p, const Work& work, KeyRange& range) {
     int n = 0;
@@ -70,13 +74,7 @@ class Attention {
   void run() {
     for (now_->fill(p_, work_, range_); now_->count; std::swap(now_, next_)) {
       next_->fill(p_, work_, range_);
-      for_each_band<kBand>(work_.vectors, [&]<int kVectors>(int first, Size<kVectors>) {
-        const KeyRange ahead = to_prefetch(first, kVectors);
-        for (int i = 0; i < now_->count; i += kBlock) {
-          ahead.holds(i) ? multiply_keys<kVectors, true>(states_ + first, i)
-                         : multiply_keys<kVectors, false>(states_ + first, i);
-        }
-      });
+      p_.span_q.data ? score_with_both_queries() : score();
       for (int i = 0; i < work_.vectors; ++i) weigh(states_[i]);
       for_each_band<kBand>(work_.vectors, [&]<int kVectors>(int first, Size<kVectors>) {
         const KeyRange ahead = to_prefetch(first, kVectors);
@@ -107,25 +105,33 @@ class Attention {
   static constexpr int kBlock = 4;                        // keys, or registers of output columns
   static constexpr int kScores = kChunk / kWidth;
 
+  using Operand = typename Dot<T>::Operand;
+
   struct State {
-    typename Dot<T>::Operand q[kMaxHeadSize / Dot<T>::kColumns];
+    Operand queries[2][kMaxHeadSize / Dot<T>::kColumns];  // q and span_q
+    const Operand* q;                                     // the one in use
     Floats out[kMaxHeadSize / kWidth];
     float scores[kChunk];  // dot products, then weights
     Floats sum, span_sums[kMaxSpans];
-    float max, bias[kMaxSpans];
+    float max, bias[kMaxSpans], gain[kMaxSpans];
     KeyRange keys, spans[kMaxSpans];
+    bool takes_span_q[kMaxSpans];
   };
 
   void start(State& state, Vector x) const {
-    const T* q = p_.q.at<T>(x.row, x.head, x.query);
-    for_columns<Dot<T>::kColumns>(0, size_, [&](int column, auto count) {
-      state.q[column / Dot<T>::kColumns] = Dot<T>::operand(q + column, count);
-    });
+    for (int i = 0; i < (p_.span_q.data ? 2 : 1); ++i) {
+      const T* q = (i ? p_.span_q : p_.q).template at<T>(x.row, x.head, x.query);
+      for_columns<Dot<T>::kColumns>(0, size_, [&](int column, auto count) {
+        state.queries[i][column / Dot<T>::kColumns] = Dot<T>::operand(q + column, count);
+      });
+    }
+    state.q = state.queries[0];
     for (int i = 0; i * kWidth < size_; ++i) state.out[i] = Floats{};
     for (Floats& sum : state.span_sums) sum = Floats{};
     state.sum = Floats{}, state.max = -INFINITY;
     for (int s = 0; s < p_.span_count; ++s) {
-      state.spans[s] = p_.span(x.row, s), state.bias[s] = p_.span_bias(x, s);
+      state.spans[s] = p_.span(x.row, s), state.bias[s] = p_.bias.at(x, s);
+      state.gain[s] = p_.span_gain(x, s), state.takes_span_q[s] = p_.takes_span_q(x.row, s);
     }
     const T* value = p_.gate_count ? p_.own_value<T>(x) : nullptr;
     for (int gate = 0; gate < p_.gate_count; ++gate) {
@@ -153,6 +159,48 @@ class Attention {
   const T* upcoming(unsigned i) const {
     return (i % 2 ? next_->values
                   : next_->keys)[p_.block_table ? i / 4 + i / 2 % 2 * (kChunk / 2) : i / 2];
+  }
+
+  void score() {
+    for_each_band<kBand>(work_.vectors, [&]<int kVectors>(int first, Size<kVectors>) {
+      const KeyRange ahead = to_prefetch(first, kVectors);
+      for (int i = 0; i < now_->count; i += kBlock) {
+        ahead.holds(i) ? multiply_keys<kVectors, true>(states_ + first, i)
+                       : multiply_keys<kVectors, false>(states_ + first, i);
+      }
+    });
+  }
+
+  // Only a chunk that holds the edge of such a span is scored twice.
+  void score_with_both_queries() {
+    bool has_edge = false;
+    for (int i = 0; i < work_.vectors; ++i) {
+      State& state = states_[i];
+      bool meets = false, is_inside = false;
+      for (int s = 0; s < p_.span_count; ++s) {
+        meets |= state.takes_span_q[s] && now_->meets(state.spans[s]);
+        is_inside |= state.takes_span_q[s] && now_->lies_in(state.spans[s]);
+      }
+      state.q = state.queries[is_inside], has_edge |= meets && !is_inside;
+    }
+    score();
+    if (!has_edge) return;
+
+    float others[kTileVectors / 2][kChunk];
+    for (int i = 0; i < work_.vectors; ++i) {
+      std::memcpy(others[i], states_[i].scores, sizeof others[i]);
+      states_[i].q = states_[i].queries[1];
+    }
+    score();
+    for (int i = 0; i < work_.vectors; ++i) {
+      State& state = states_[i];
+      for_spans(state, [&](int s, int r, Ints in) {
+        float* target = others[i] + r * kWidth;
+        if (state.takes_span_q[s])
+          store(target, in ? load(state.scores + r * kWidth) : load(target));
+      });
+      std::memcpy(state.scores, others[i], sizeof others[i]);
+    }
   }
 
   template <int kVectors, bool kPrefetches>
@@ -250,7 +298,11 @@ class Attention {
       store(state.scores + r * kWidth, x[r]);
       state.sum += x[r];
     }
-    for_spans(state, [&](int s, int r, Ints in) { state.span_sums[s] += in ? x[r] : Floats{}; });
+    for_spans(state, [&](int s, int r, Ints in) {
+      state.span_sums[s] += in ? x[r] : Floats{};
+      float* weights = state.scores + r * kWidth;
+      if (p_.gain.data) store(weights, load(weights) * (in ? splat(state.gain[s]) : splat(1)));
+    });
   }
 
   void raise_max(State& state, float max) const {
