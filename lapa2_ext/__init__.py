@@ -17,7 +17,14 @@ if TYPE_CHECKING:
         PrefixTuning,
         Prompt,
     )
-    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, Schedule, ShareFloor
+    from lapa2_ext.control.schedules import (
+        Constant,
+        HeadFloor,
+        LengthAware,
+        RuleGain,
+        Schedule,
+        ShareFloor,
+    )
     from lapa2_ext.control.spans import Span
     from lapa2_ext.decoding.engine import Result
     from lapa2_ext.decoding.generate import generate
@@ -41,6 +48,7 @@ __all__ = [
     "PrefixTuning",
     "Prompt",
     "Result",
+    "RuleGain",
     "Schedule",
     "ShareFloor",
     "Span",
@@ -65,7 +73,8 @@ _MODULES = {
         "control.methods",
     ),
     **dict.fromkeys(
-        ("Constant", "HeadFloor", "LengthAware", "Schedule", "ShareFloor"), "control.schedules"
+        ("Constant", "HeadFloor", "LengthAware", "RuleGain", "Schedule", "ShareFloor"),
+        "control.schedules",
     ),
     **dict.fromkeys(("generate_cocon", "load_cocon"), "cocon.generate"),
     **dict.fromkeys(("generate_xl", "load_xl"), "transformer_xl.generate"),

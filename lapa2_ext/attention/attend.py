@@ -17,7 +17,7 @@ from lapa2_ext.attention.metadata import AttentionMetadata, fields_of
 from lapa2_ext.ops import attention, lowering, prefill
 from lapa2_ext.ops.inputs import Inputs
 from lapa2_ext.ops.prefill import Attended, MaskBlocks, Options
-from lapa2_ext.ops.pytorch import span_members
+from lapa2_ext.ops.pytorch import SpanQuery, span_members
 
 _PLAIN = Options()
 
@@ -46,8 +46,8 @@ def attend(
 
     run: _Decode | _Prefill
     if metadata.decoding and is_plain and (mask is None or isinstance(mask, Tensor)):
-        run = _Decode(q, k, v, metadata, options, mask)
-        if (whole := run.in_one_launch(layer)) is not None:
+        run = _Decode(q, k, v, metadata, layer, options, mask)
+        if (whole := run.in_one_launch()) is not None:
             return whole, None
     else:
         if (pages := metadata.pages) is not None:
@@ -56,8 +56,9 @@ def attend(
         if metadata.decoding and mask is None:
             last_key = metadata.kv_len[:, None] + torch.arange(-q.shape[2], 0, device=q.device)
             mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
-        run = _Prefill(q, k, v, metadata, options, prefill.blocks_of(mask, q, k))
+        run = _Prefill(q, k, v, metadata, layer, options, prefill.blocks_of(mask, q, k))
         is_plain &= not torch.compiler.is_compiling()  # gathering the spans waits for the device
+        is_plain &= metadata.emphasis is None
 
     bias = metadata.bias_of(layer, v) if metadata.biases(layer) else metadata.bias[..., :0]
     out, share, weights = run.over_all_keys(bias)
@@ -90,6 +91,7 @@ class _Pass:
     k: Tensor
     v: Tensor
     metadata: AttentionMetadata
+    layer: int | None
     options: Options
 
     def looped_keys(self) -> Tensor:
@@ -105,9 +107,9 @@ class _Decode(_Pass):
 
     mask: Tensor | None
 
-    def in_one_launch(self, layer: int | None) -> Tensor | None:
+    def in_one_launch(self) -> Tensor | None:
         """None if the layer has a closed loop that the op does not know."""
-        x = self.metadata
+        x, layer = self.metadata, self.layer
         extras: dict[str, Tensor] = {}
         if x.closes_loop(layer):
             if (floors := x.once("floors", x.floors)) is None:
@@ -116,7 +118,9 @@ class _Decode(_Pass):
         n = x.spans.shape[1] if x.biases(layer) else 0
         if n and x.heads is not None:
             extras |= x.heads.gates(layer or 0)
-        biases = x.once(("biases", n, self.q.shape[1]), lambda: self._biases(x.bias[..., :n]))
+        band = x.layers.include(layer) and x.emphasis and x.layers.band_of(layer).name
+        key = ("biases", n, self.q.shape[1], band)
+        biases = x.once(key, lambda: self._biases(x.open_bias(layer)[..., :n]))
         return self._op(**biases, **self._visible(), **extras).out
 
     def over_all_keys(self, bias: Tensor) -> Attended:
@@ -159,6 +163,10 @@ class _Decode(_Pass):
             "softcap": softcap,
             "sinks": sinks,
         }
+        if (gain := x.gain_of(self.layer)) is not None:
+            usual["gain"] = gain[:, 0] if gain.shape[1] == 1 else gain
+        if (near := x.span_q_of(self.layer, self.q)) is not None:
+            usual["span_q"], usual["span_q_mask"] = near
         if x.pages is not None:
             usual |= fields_of(x.pages)
         return Attended(*attention.attend(Inputs(self.q, self.k, self.v, **usual | arguments)))
@@ -172,7 +180,12 @@ class _Prefill(_Pass):
 
     def over_all_keys(self, bias: Tensor) -> Attended:
         inside = span_members(self.metadata.spans[:, : bias.shape[3]], self.k.shape[2])
-        return prefill.attend(self.q, self.k, self.v, inside, bias, self.mask, self.options)
+        gains = None
+        if (gain := self.metadata.gain_of(self.layer)) is not None:
+            span_q, mask = self.metadata.span_q_of(self.layer, self.q) or (None, None)
+            gains = prefill.Gains(gain, SpanQuery.of(span_q, mask, inside))
+        q, k, v = self.q, self.k, self.v
+        return prefill.attend(q, k, v, inside, bias, self.mask, self.options, gains=gains)
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
         """Only the spans' keys are gathered, and only for the queries from the first biased one."""

@@ -1,14 +1,17 @@
 """The attention metadata: the bias of one forward pass, as every layer reads it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from lapa2_ext.attention.emphasis import Emphasis
 from lapa2_ext.attention.head_bias import HeadBias
+from lapa2_ext.attention.rotation import Rotation
+from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.control.schedules import HeadFloor, Reading, Schedule
 from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
@@ -20,6 +23,10 @@ class Layers(NamedTuple):
     named: tuple[int, ...] | None = None  # the caller's choice of layers to bias
     attending: tuple[int, ...] = ()  # in a hybrid model, the layers with attention
     stand_in: int | None = None  # if none of those lies at the default's depths, the nearest
+    rotations: Mapping[int, Rotation] | None = None  # needed once a rule is seen from nearer
+
+    def band_of(self, layer: int | None) -> Band:
+        return Band.of(layer or 0, self.total)
 
     def after(self, layer: int) -> int:
         return next((x for x in self.attending if x > layer), layer + 1)
@@ -69,6 +76,7 @@ class AttentionMetadata:
     decoding: bool
     heads: HeadBias | None = None
     pages: Pages | None = None
+    emphasis: Emphasis | None = None
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def closes_loop(self, layer: int | None) -> bool:
@@ -83,9 +91,33 @@ class AttentionMetadata:
         if not self.layers.include(layer):
             return torch.zeros_like(self.bias)
         if self.heads is None:
-            return self.bias
+            return self.open_bias(layer)
         block_table = self.pages.block_table if self.pages else None
-        return self.bias + self.heads.of(layer or 0, v, self.kv_len, block_table)
+        return self.open_bias(layer) + self.heads.of(layer or 0, v, self.kv_len, block_table)
+
+    def open_bias(self, layer: int | None) -> Tensor:
+        """The part of a biased layer's bias that follows from lengths alone."""
+        if self.emphasis is None or not self.layers.include(layer):
+            return self.bias
+        return self.emphasis.bias[self.layers.band_of(layer)]
+
+    def gain_of(self, layer: int | None) -> Tensor | None:
+        """[rows, heads or 1, last queries, n]"""
+        if self.emphasis is None or not self.layers.include(layer):
+            return None
+        band, gain = self.layers.band_of(layer), self.emphasis.gain
+        return self.once(("gain", band), lambda: gain[band])
+
+    def span_q_of(self, layer: int | None, q: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The op's `span_q` for the last queries, and its `span_q_mask`."""
+        if (x := self.emphasis) is None or not self.layers.include(layer):
+            return None
+        if (rotation := x.rotations.get(layer or 0)) is None:
+            return None
+        if not self.layers.band_of(layer).sees_from_near:
+            return None
+        rewind = self.once(rotation, lambda: rotation.back(x.distance))
+        return rewind(q[:, :, -x.distance.shape[2] :]), x.is_near
 
     def floors(self) -> Tensor | None:
         """The closed loops as the op's `floors`, or None if it cannot run them itself."""
@@ -124,16 +156,22 @@ class AttentionMetadata:
         """
         keys, device = self.keys_in(k), k.device
 
+        def move(x: Tensor) -> Tensor:
+            return x.to(device)
+
         def place() -> AttentionMetadata:
             dropped = (self.kv_len - keys).clamp(min=0)
             spans, kv_len = self.spans - dropped[:, None, None], self.kv_len - dropped
-            loops = tuple(with_tensors(x, lambda x: x.to(device)) for x in self.loops)
-            heads = self.heads and with_tensors(self.heads, lambda x: x.to(device))
-            pages = self.pages and with_tensors(self.pages, lambda x: x.to(device))
             placed = dataclasses.replace(
-                self, spans=spans, kv_len=kv_len, loops=loops, heads=heads, pages=pages
+                self,
+                spans=spans,
+                kv_len=kv_len,
+                loops=tuple(with_tensors(x, move) for x in self.loops),
+                heads=self.heads and with_tensors(self.heads, move),
+                pages=self.pages and with_tensors(self.pages, move),
+                emphasis=self.emphasis and with_tensors(self.emphasis, move),
             )
-            return with_tensors(placed, lambda x: x.to(device))
+            return with_tensors(placed, move)
 
         return self.once((keys, device), place)
 

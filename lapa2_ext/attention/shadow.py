@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lapa2_ext.attention.attend import attend
 from lapa2_ext.attention.metadata import AttentionMetadata
+from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.ops.prefill import Options
 
 
@@ -29,10 +30,20 @@ def attend_with_shadow(
     if metadata.closes_loop(layer) or (mask is not None and mask.shape[1] > 1):
         pairs = zip(q.split(1, dim=2), (metadata, shadow), strict=True)
         return torch.cat([attend(x, k, v, y, layer, mask, options)[0] for x, y in pairs], dim=2)
-    own = (x.for_cache(k).bias_of(layer, v) for x in (metadata, shadow))
-    bias = torch.stack([x.expand(-1, heads, -1, -1) for x in own], dim=2).flatten(1, 2)
+
+    def side_by_side(own: Tensor, of_shadow: Tensor) -> Tensor:
+        both = [x.expand(-1, heads, -1, -1) for x in (own, of_shadow)]
+        return torch.stack(both, dim=2).flatten(1, 2)
+
+    placed = metadata.for_cache(k)
+    bias = side_by_side(placed.bias_of(layer, v), shadow.for_cache(k).bias_of(layer, v))
+    emphasis = None
+    if placed.emphasis is not None and (gain := placed.gain_of(layer)) is not None:
+        gain = side_by_side(gain, torch.ones_like(gain))
+        bias_by_band, gain = (x.expand(len(Band), *x.shape) for x in (bias, gain))
+        emphasis = dataclasses.replace(placed.emphasis, bias=bias_by_band, gain=gain)
     if options.sinks is not None:
         options = options._replace(sinks=options.sinks.repeat_interleave(2))
-    both = dataclasses.replace(shadow, bias=bias)
+    both = dataclasses.replace(shadow, bias=bias, emphasis=emphasis)
     out, _ = attend(q.reshape(rows, 2 * heads, 1, -1), k, v, both, layer, mask, options)
     return out.reshape(rows, heads, 2, -1)

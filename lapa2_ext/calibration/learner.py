@@ -11,6 +11,7 @@ from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.calibration.lessons import Lesson, plain_chat
 from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.hf import models, origins, patches, runner, soft
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
@@ -91,7 +92,7 @@ class HeadLearner(nn.Module):
     ) -> Tensor:
         """[all the replies' tokens, vocabulary]. Without heads, there is no bias."""
         model, builder = self._model(), RequestBuilder(self._tokenizer, heads=heads)
-        steering = Steering(boost=float(heads is not None))
+        steering = Steering(boost=float(heads is not None), rule_schedule=RuleBias())
         requests = [builder.from_prompt(chat, steering, "a lesson")[0] for chat in chats]
         rows = [x.ids + reply[:-1] for x, reply in zip(requests, replies, strict=True)]
         width, starts = max(map(len, rows)), [len(x.ids) for x in requests]

@@ -26,6 +26,7 @@ def chat(
     span: shared.SpanOption = None,
     boost: shared.BoostOption = 1.0,
     guidance: shared.GuidanceOption = 0.0,
+    never: shared.NeverOption = None,
     heads: shared.HeadsOption = None,
     prefill: shared.PrefillOption = False,
     floor: shared.FloorOption = None,
@@ -52,12 +53,13 @@ def chat(
     """
     options = shared.sampling_options(greedy, 1, temperature=temperature, top_k=top_k, top_p=top_p)
 
-    from transformers import TextStreamer
+    from transformers import DynamicCache, TextStreamer
 
     from lapa2_ext.cli.schedule_flags import ScheduleFlags
     from lapa2_ext.control.spans import row_of_spans
     from lapa2_ext.control.steering import Steering
     from lapa2_ext.decoding.engine import Engine
+    from lapa2_ext.hf import models, runner
 
     steering = Steering(
         (values.text("--system", system),),
@@ -65,12 +67,15 @@ def chat(
         rule_schedule=ScheduleFlags(floor, alpha, bias, None, prefill, heads).schedules()[1],
         guidance=values.not_negative("--guidance", guidance),
         boost=values.number("--boost", boost),
+        never=values.never("--never", never),
     )
     network, tokenizer = common.load_model(model, device, dtype)
     if not tokenizer.chat_template:
         raise ValueError(f"model {model!r} has no chat template; try {common.DEFAULT_CHAT_MODEL}")
     streamer = TextStreamer(tokenizer, skip_prompt=True, **shared.PLAIN_TEXT)
     options |= {"max_new_tokens": max_new_tokens, "streamer": streamer}
+    if runner.obstacle(network) is None:  # any other model would read the whole chat again anyway
+        options[models.CACHE] = DynamicCache(config=network.config)
     seed = secrets.randbits(32) if seed is None else seed
     if not _Conversation(Engine(network, tokenizer, options, heads=heads), steering, seed).run():
         raise typer.Exit(1)
@@ -78,7 +83,7 @@ def chat(
 
 @dataclasses.dataclass
 class _Conversation:
-    """Each turn reads the whole transcript again, so a new boost acts as if it had always held."""
+    """The engine keeps its KV cache, and a reply is that of the whole transcript read afresh."""
 
     engine: "Engine"
     steering: "Steering"

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lapa2_ext.summarization.summarizer import Summarizer
 
 DEFAULT_MODEL = "openai-community/gpt2"
-DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_CHAT_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 class DType(StrEnum):

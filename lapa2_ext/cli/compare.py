@@ -103,7 +103,9 @@ def compare(
     if guidance and not check:
         raise ValueError("--guidance needs --check: it changes no share of the attention")
     if heads and (floor or alpha or bias):
-        raise ValueError("--heads belongs to the default, so give no --floor, --alpha or --bias")
+        raise ValueError(
+            "--heads brings a schedule of its own, so give no --floor, --alpha or --bias"
+        )
     if prefix is not None and system is not None:
         raise ValueError("give either --prefix or --system")
     if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -115,6 +117,7 @@ def compare(
         common.require_extra("evaluate", "matplotlib")
 
     from lapa2_ext import evaluate, generate
+    from lapa2_ext.cli.schedule_flags import ScheduleFlags
     from lapa2_ext.control.schedules import LengthAware
     from lapa2_ext.evaluation.comparison import Run, draw, draw_checks
     from lapa2_ext.evaluation.shares import Watched
@@ -126,7 +129,8 @@ def compare(
     is_chat = system is not None or not all(isinstance(x, str) for x in prompts)
     has_rules = is_chat or any(spans) or heads is not None
     given = {"floor": floor or [], "alpha": alpha or [], "bias": bias or []}
-    settings = _settings(given, boost or [], prefill, full_guard, has_rules)
+    default = ScheduleFlags(prefill=prefill, heads=heads).schedules()[has_rules]
+    settings = _settings(given, boost or [], prefill, full_guard, default)
     guidance = [values.not_negative("--guidance", x) for x in guidance or ()]
     name = model or (common.DEFAULT_CHAT_MODEL if is_chat else common.DEFAULT_MODEL)
     network, tokenizer = common.load_model(name, device, dtype)
@@ -166,7 +170,7 @@ def compare(
             prompts,
             boost=factor,
             schedule=watched,
-            heads=heads if schedule._is_rule_default else None,
+            heads=heads if schedule._takes_heads else None,
             do_sample=True,
             num_return_sequences=samples or -(-_TEXTS // len(prompts)),
             min_new_tokens=max_new_tokens,
@@ -218,10 +222,10 @@ def _settings(
     boosts: list[float],
     prefill: bool,
     full_guard: bool,
-    has_rules: bool,
+    default: "Schedule",
 ) -> "dict[str, tuple[Schedule, float]]":
     """Each schedule under each boost."""
-    from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, RuleBias, ShareFloor
+    from lapa2_ext.control.schedules import Constant, LengthAware, ShareFloor
 
     floors, alphas, biases = flags["floor"], flags["alpha"], flags["bias"]
     given = bool(floors or alphas or biases)
@@ -230,7 +234,7 @@ def _settings(
         **{f"alpha {x:g}": LengthAware(x, prefill=prefill) for x in alphas if x},
         **{f"bias {x:g}": Constant(x, prefill=prefill) for x in biases},
         **{f"floor {x:g}": ShareFloor(x, full_guard or None, prefill=prefill) for x in floors},
-        **({} if given else {"default": RuleBias() if has_rules else HeadFloor(prefill=prefill)}),
+        **({} if given else {"default": default}),
     }
     settings: dict[str, tuple[Schedule, float]] = {"no bias": (LengthAware(0, prefill=prefill), 1)}
     for name, schedule in schedules.items():

@@ -51,6 +51,7 @@ def generate(
     span: shared.SpanOption = None,
     boost: shared.BoostOption = 1.0,
     guidance: shared.GuidanceOption = 0.0,
+    never: shared.NeverOption = None,
     heads: shared.HeadsOption = None,
     prefill: shared.PrefillOption = False,
     method: Annotated[
@@ -158,7 +159,7 @@ def generate(
         schedule = with_full_guard(schedule)
     named = fields_of(schedule) if schedule_flags.names_one else None
     flags = RowFlags(
-        methods, schedule_flags, named, span, boost, anchor, anchor_alpha, guidance, False
+        methods, schedule_flags, named, span, boost, anchor, anchor_alpha, guidance, never, False
     )
     block = Block.load(cocon) if cocon else None
     if cocon:

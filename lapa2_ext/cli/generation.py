@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lapa2_ext.cli.long_run import LongRun
 from lapa2_ext.cli.rows import InputRow, RowFlags
+from lapa2_ext.cli.schedule_flags import BY_DEFAULT, is_for_rules, recorded_fields
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.decoding.engine import Engine
 from lapa2_ext.hf import origins
@@ -52,8 +53,10 @@ class Generation(LongRun[InputRow]):
         seed, schedule = "", None
         for line in stored:  # a row with an alpha of its own records no schedule
             seed = str(line.get("seed"))
-            if schedule := line.get("schedule") or line.get("content_schedule"):
-                break
+            if recorded := line.get("schedule") or line.get("content_schedule"):
+                schedule = recorded_fields(recorded)
+                if is_for_rules(schedule) or not schedule.get(BY_DEFAULT):
+                    break  # or else later rows may have had the default for rules
         return {
             "seed": int(seed) if seed.isdecimal() else secrets.randbits(32),
             "schedule": schedule,
@@ -62,9 +65,13 @@ class Generation(LongRun[InputRow]):
     def settle(self, recalled: Line) -> None:
         if self.settings["seed"] is None:
             self.settings["seed"] = recalled["seed"]
-        flags, recorded = self._flags, recalled["schedule"]
-        if recorded and (fields := flags.schedule_flags.agreeing(recorded)):
-            self._flags = dataclasses.replace(flags, schedule=fields)
+        flags = self._flags
+        if recorded := recalled["schedule"]:
+            self._flags = dataclasses.replace(
+                flags,
+                schedule=flags.schedule_flags.agreeing(recorded) or flags.schedule,
+                schedule_flags=flags.schedule_flags.under_default(recorded),
+            )
 
     def results(self, rows: list[InputRow], first: int) -> Iterator[Line]:
         groups = [row.prepare(self._engine) for row in rows]

@@ -69,6 +69,7 @@ class RowFlags:
     anchor: bool
     anchor_alpha: float | None
     guidance: float
+    never: Sequence[str] | None
     has_rules: bool  # some row has a system message or a named span
 
     def row(self, record: Record) -> InputRow:
@@ -95,6 +96,7 @@ class RowFlags:
                 values.anchor_alpha(self.anchor, self.anchor_alpha, alpha),
                 schedules[1],
                 values.not_negative("--guidance", self.guidance),
+                values.never("--never", self.never),
             )
         recorded = self.schedule or fields_of(schedules[has_rule(prompt, steering)])
         if self.schedule is None and (self.has_rules or self.schedule_flags.heads):
@@ -114,6 +116,7 @@ class RowFlags:
             "boost": None if steering.boost == 1 and boost is None else steering.boost,
             "prefill": prefill or None,
             "guidance": steering.guidance or None,
+            "never": [*steering.never] or None,
         }
         shown |= {name: value for name, value in optional.items() if value is not None}
         passed = {name: x for name, x in record.fields.items() if name not in _OWN_FIELDS}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lapa2_ext.control.methods import Method
-from lapa2_ext.control.schedules import BUILT_IN, Schedule
+from lapa2_ext.control.schedules import BUILT_IN, RuleBias, RuleGain, Schedule
 from lapa2_ext.control.steering import default_schedules
 
 _BY_NAME = {kind.__name__: kind for kind in BUILT_IN}
@@ -23,6 +23,7 @@ class ScheduleFlags:
     echo_guard: bool | None = None
     prefill: bool = False
     heads: Path | None = None
+    rule_default: Schedule | None = None  # that of the release which began the job
 
     def __post_init__(self) -> None:
         flags = ("floor", "alpha", "bias", "heads")
@@ -50,26 +51,55 @@ class ScheduleFlags:
         """For a prefix, and for a rule."""
         if self.names_one:
             return (schedule_from(self.fields),) * 2
-        prefix, rule = map(self._adjusted, default_schedules(method, self.heads is not None))
-        return prefix, rule
+        prefix, rule = default_schedules(method, self.heads is not None)
+        rule = (rule._has_gain and self.rule_default) or rule
+        return self._adjusted(prefix), self._adjusted(rule)
 
     def _adjusted(self, default: Any) -> Any:
         own = {name: x for name, x in self.fields.items() if name in vars(default)}
         return dataclasses.replace(default, **own)
 
-    def agreeing(self, recorded: Any) -> dict[str, Any] | None:
-        """The recorded fields, unless a flag contradicts them or they are the present default's. A
-        table holds them as JSON."""
-        try:
-            fields = dict(json.loads(recorded) if isinstance(recorded, str) else recorded)
-            if fields.get(BY_DEFAULT):
-                return None
-            whole = fields_of(schedule_from(fields))
-        except (LookupError, TypeError, ValueError):
+    def agreeing(self, recorded: dict[str, Any]) -> dict[str, Any] | None:
+        """The recorded fields, unless a flag contradicts them or they are a default's."""
+        if recorded.get(BY_DEFAULT) or self.heads is not None:
+            return None
+        whole = fields_of(_known_schedule(recorded))
+        return recorded if self.fields.items() <= whole.items() else None
+
+    def under_default(self, recorded: dict[str, Any]) -> "ScheduleFlags":
+        """With the default for rules that the file records, if it records one."""
+        if not (recorded.get(BY_DEFAULT) and is_for_rules(recorded)):
+            return self
+        if "heads" in recorded and self.heads is None:
             raise ValueError(
-                f"cannot resume: this release does not know the schedule {recorded}"
-            ) from None
-        return fields if self.heads is None and self.fields.items() <= whole.items() else None
+                "cannot resume: the job began with calibrated heads, so give their file as "
+                "--heads; CHANGELOG.md says where to find those that used to ship"
+            )
+        fields = {name: x for name, x in recorded.items() if name not in (BY_DEFAULT, "heads")}
+        return dataclasses.replace(self, rule_default=_known_schedule(fields))
+
+
+def recorded_fields(recorded: Any) -> dict[str, Any]:
+    """A table holds them as JSON."""
+    try:
+        return dict(json.loads(recorded) if isinstance(recorded, str) else recorded)
+    except (TypeError, ValueError):
+        raise _unknown(recorded) from None
+
+
+def is_for_rules(recorded: dict[str, Any]) -> bool:
+    return recorded.get("name") in (RuleBias.__name__, RuleGain.__name__)
+
+
+def _known_schedule(recorded: dict[str, Any]) -> Schedule:
+    try:
+        return schedule_from(recorded)
+    except (LookupError, TypeError, ValueError):
+        raise _unknown(recorded) from None
+
+
+def _unknown(recorded: Any) -> ValueError:
+    return ValueError(f"cannot resume: this release does not know the schedule {recorded}")
 
 
 def schedule_from(fields: dict[str, Any]) -> Schedule:

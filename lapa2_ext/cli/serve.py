@@ -18,7 +18,8 @@ def serve(
         ),
     ] = None,
     heads: Annotated[
-        Path | None, Option(help="A file from `lapa2 calibrate`, for the default to use.")
+        Path | None,
+        Option(help="A file from `lapa2 calibrate`, to use in the place of the default."),
     ] = None,
 ) -> None:
     """Serve a model behind vLLM's OpenAI API, with settings in each request's `lapa2` key.

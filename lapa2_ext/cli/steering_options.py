@@ -15,12 +15,14 @@ SpanOption = Annotated[
 ]
 BoostOption = Annotated[
     float,
-    Option(
-        help="Multiplies the bias, usually by 0.5 to 1.5. 0 is off, and a negative one suppresses."
-    ),
+    Option(help="The strength, usually 0.5 to 1.5. 0 is off, and a negative one suppresses."),
 ]
 GuidanceOption = Annotated[
     float, Option(help="Also favour the tokens that the boosted text makes likelier. Try 1.")
+]
+NeverOption = Annotated[
+    list[str] | None,
+    Option(metavar="TEXT", help="A text that may not appear in a reply, in any case. Repeatable."),
 ]
 HeadsOption = Annotated[Path | None, Option(help="A file from `lapa2 calibrate`.")]
 PrefillOption = Annotated[

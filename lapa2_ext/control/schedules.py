@@ -49,7 +49,8 @@ class Schedule:
     echo_guard: bool | None = False
     # Whether to bias the prompt's own queries too, from the span's end on.
     prefill: bool = False
-    _is_rule_default = False
+    _has_gain = False  # its spans get the formula of `RuleGain`
+    _takes_heads = False
 
     def __init__(self, *, prefill: bool | None = None) -> None:
         if prefill is not None:
@@ -181,13 +182,12 @@ class HeadFloor(Schedule):
 
 @dataclass(frozen=True)
 class RuleBias(Schedule):
-    """The default for a system message or a named span: the paper's rule, in the prefill too, up to
-    a limit. Where the model has calibrated heads, each adds its own bias."""
+    """The paper's rule, in the prefill too, up to a limit. Calibrated heads add to its bias."""
 
     alpha: float = values.DEFAULT_ALPHA
     echo_guard: bool | None = None
     prefill = True
-    _is_rule_default = True
+    _takes_heads = True
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         return length_aware(self.alpha, length.minimum(size * _MOST_DILUTION), size)
@@ -196,8 +196,24 @@ class RuleBias(Schedule):
         return Terms(alpha=self.alpha, dilution=_MOST_DILUTION)
 
 
+@dataclass(frozen=True)
+class RuleGain(Schedule):
+    """The default for a system message or a named span. It amplifies the span's values, lets the
+    model see the span as if no earlier turn lay between, and damps the manner of those turns.
+
+    Its one setting is the span's `boost`. control/rule_gain.py has the formula.
+    """
+
+    echo_guard: bool | None = None
+    prefill = True
+    _has_gain = True
+
+    def _terms(self) -> Terms:
+        return Terms()
+
+
 FLOORS = (ShareFloor, HeadFloor)
-BUILT_IN = (LengthAware, Constant, RuleBias, *FLOORS)
+BUILT_IN = (LengthAware, Constant, RuleBias, RuleGain, *FLOORS)
 
 
 def _carries_tone(depth: float, required: bool) -> bool:

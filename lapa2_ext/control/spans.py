@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lapa2_ext.control import values
 from lapa2_ext.control.heads import Heads, Role
+from lapa2_ext.control.rule_gain import Part
 from lapa2_ext.control.schedules import Schedule, require_schedule
 
 
@@ -54,6 +55,13 @@ class TokenSpan(NamedTuple):
     boost: float = 1.0
     guidance: float = 0.0  # if not 0, the shadow cannot see this span. A row has one such value
     calibration: tuple[Heads, Role] | None = None  # the heads add their bias to the schedule's
+    part: Part | None = None  # in the formula of `RuleGain`
+
+    def first_steered(self, prompt: int) -> int:
+        """The position of the first query that it acts on, after a prompt of this length."""
+        if self.part is not None:
+            return prompt - self.part.steered
+        return self.positions.stop if self.schedule.prefill else prompt
 
 
 # For every row, or a list for each row. None there leaves the row its prefix or system message.

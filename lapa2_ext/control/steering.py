@@ -1,9 +1,10 @@
 """The door: the keywords of a call become one `Steering` for each row."""
 
 import copy
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from lapa2_ext.control import values
 from lapa2_ext.control.methods import Method, checked_branches, combines
@@ -12,11 +13,15 @@ from lapa2_ext.control.schedules import (
     HeadFloor,
     LengthAware,
     RuleBias,
+    RuleGain,
     Schedule,
     require_schedule,
 )
 from lapa2_ext.control.soft import Prefix
 from lapa2_ext.control.spans import Span, TokenSpan, row_of_spans
+
+T = TypeVar("T")
+Never = str | Collection[str] | Sequence[Collection[str] | None] | None  # for all rows, or for each
 
 _OFF = LengthAware(0)
 
@@ -32,8 +37,9 @@ class Steering:
     boost: float = 1.0
     anchor_alpha: float | None = None  # None for no anchor
     # For a system message, and for the named spans that have no schedule.
-    rule_schedule: Schedule = RuleBias()  # noqa: RUF009
+    rule_schedule: Schedule = RuleGain()  # noqa: RUF009
     guidance: float = 0.0
+    never: tuple[str, ...] = ()  # texts that may not appear in the reply
 
     def placed(self, positions: range, schedule: Schedule, boost: float = 1.0) -> list[TokenSpan]:
         """A span with its own `boost` at its positions; or nothing, if it is off."""
@@ -59,6 +65,7 @@ def steering_of_rows(
     anchor_alpha: float | None,
     prefix: Any,
     guidance: Any = 0.0,
+    never: Any = None,
     heads: object = None,
     span: Any = None,
     system: Any = None,
@@ -77,20 +84,23 @@ def steering_of_rows(
         if alpha is not None:
             raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
         schedule = schedule if spans is not None else with_full_guard(schedule)
-    if heads is not None and (alpha is not None or not (schedule or RuleBias())._is_rule_default):
-        raise ValueError("heads belong to the default, so give no alpha or schedule beside them")
+    if heads is not None and (alpha is not None or not (schedule or RuleBias())._takes_heads):
+        raise ValueError(
+            "heads bring a schedule of their own, so give no alpha or schedule beside them"
+        )
     defaults = default_schedules(method, has_heads=heads is not None)
     if span is not None and heads is None:  # a prefix, given by its positions
         defaults = defaults[0], defaults[0]
     values.anchor_alpha(False, anchor_alpha, None)
     settings = (
-        _spans(spans) if span is None else _positions(span),
+        _lists("spans", spans, row_of_spans) if span is None else _positions(span),
         values.per_row("prefix", prefix, values.text),
         values.per_row("system", system, values.text),
         values.per_row("boost", boost, values.number),
         values.per_row("alpha", alpha, values.optional_number),
         values.per_row("anchor", anchor, values.flag),
         values.per_row("guidance", guidance, values.not_negative),
+        _lists("never", never, functools.partial(values.never, "never")),
     )
 
     def row(
@@ -101,6 +111,7 @@ def steering_of_rows(
         alpha: float | None,
         anchor: bool,
         guidance: float,
+        never: tuple[str, ...],
     ) -> Steering:
         if prefix and system:
             raise ValueError("give a prefix or a system message, not both")
@@ -114,6 +125,7 @@ def steering_of_rows(
             values.anchor_alpha(anchor, anchor_alpha, alpha),
             chosen or defaults[1],
             guidance,
+            never,
         )
 
     return lambda rows: [*map(row, *(setting.for_rows(rows) for setting in settings))]
@@ -125,7 +137,7 @@ def default_schedules(method: Method | None, has_heads: bool = False) -> tuple[S
     if has_heads:
         return RuleBias(), RuleBias()
     own = (method or Method)._default_schedule
-    return own, own if method is not None and combines(method) else RuleBias()
+    return own, own if method is not None and combines(method) else RuleGain()
 
 
 def with_full_guard(schedule: Schedule) -> Schedule:
@@ -137,11 +149,12 @@ def with_full_guard(schedule: Schedule) -> Schedule:
     return schedule
 
 
-def _spans(value: Any) -> values.PerRow[tuple[Span, ...] | None]:
+def _lists(name: str, value: Any, parse: Callable[[Any], T]) -> values.PerRow[T]:
+    """A list for all rows, or a list of lists with one for each."""
     rows = value if values.is_list(value) else []
     if rows and all(row is None or values.is_list(row) for row in rows):
-        return values.PerRow("spans", tuple(map(row_of_spans, rows)), shared=False)
-    return values.PerRow("spans", (row_of_spans(value),), shared=True)
+        return values.PerRow(name, tuple(map(parse, rows)), shared=False)
+    return values.PerRow(name, (parse(value),), shared=True)
 
 
 def _positions(value: Any) -> values.PerRow[tuple[Span, ...] | None]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 DEFAULT_ALPHA = 0.5
+MOST_BANNED, LONGEST_BANNED = 100, 200  # a row's texts in `never`, and the characters of each
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,21 @@ def text(name: str, value: Any) -> str | None:
     if value is None or (isinstance(value, str) and value.strip()):
         return value
     raise ValueError(f"{name} must be a text that is not empty, not {value!r}")
+
+
+def never(name: str, value: Any) -> tuple[str, ...]:
+    """One text stands for a list of it."""
+    texts = () if value is None else value if is_list(value) or isinstance(value, Set) else [value]
+    if len(texts) > MOST_BANNED:
+        raise ValueError(f"{name} has {len(texts)} texts; the limit is {MOST_BANNED}")
+    for item in texts:
+        if not (isinstance(item, str) and item.strip()):
+            raise ValueError(f"{name} must hold texts that are not empty, not {reprlib.repr(item)}")
+        if len(item) > LONGEST_BANNED:
+            raise ValueError(
+                f"a text in {name} has {len(item)} characters; the limit is {LONGEST_BANNED}"
+            )
+    return tuple(sorted(texts) if isinstance(texts, Set) else texts)
 
 
 def positions(name: str, value: Any) -> tuple[int, int]:

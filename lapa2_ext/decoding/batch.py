@@ -42,12 +42,7 @@ class Batch:
             return 0
         columns = zip(*(x.ids[:-1] for x in self.requests), strict=False)
         length = sum(1 for _ in itertools.takewhile(lambda ids: len({*ids}) == 1, columns))
-        first = [span for span in self.requests[0].spans if span.schedule.prefill]
-        for request in self.requests[1:]:
-            own = [span for span in request.spans if span.schedule.prefill]
-            odd = [span for span in first + own if first.count(span) != own.count(span)]
-            length = min([length, *(span.positions.stop for span in odd)])  # its first biased query
-        return length
+        return min(length, *map(self.requests[0].steered_alike, self.requests[1:]))
 
     def padded_after(self, length: int) -> "Batch":
         """With the padding after the first `length` tokens, which must be common to all rows."""

@@ -15,12 +15,13 @@ from lapa2_ext.decoding import loop, stock
 from lapa2_ext.decoding.batch import Batch, left_padded
 from lapa2_ext.decoding.options import split, with_defaults
 from lapa2_ext.decoding.sampling import Sampler, random_seed
-from lapa2_ext.hf import call, echo, generation_config, loading, models, padding, runner, soft
+from lapa2_ext.hf import call, generation_config, guards, loading, models, padding, runner, soft
 from lapa2_ext.hf.generation_config import ResolvedConfig
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.memory import BatchLimit
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import Request, RequestBuilder
+from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.steer import require_unsteered
 
 _BATCH_TEXTS = 16  # by default in a batch, and at most for each prompt of a chosen batch size
@@ -117,6 +118,8 @@ class Engine:
         self._uses_our_loop(length + new)
         if group.boosted:
             self._require_steerable()
+        if any(request.needs_rotations for request in group.requests):
+            self.layers = self.layers._replace(rotations=rotations_of(self.model))
         if steering.guidance and self._obstacle:
             runner.require_guidable(self.model)
         return group
@@ -189,7 +192,8 @@ class Engine:
         # Logits processors, stopping criteria and streamers see the first branch.
         ids, real = left_padded([x.requests[0].without_filler() for x in groups], model.device)
         texts = [[text for x in group.requests for text in x.guarded] for group in groups]
-        options = options | echo.guarded(options, self._tokenizer, texts)
+        never = [group.steering.never for group in groups]
+        options = options | guards.guarded(options, self._tokenizer, texts, never, ids.shape[1])
         try:
             if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(ids.shape[1])):
                 return stock.decode(model, self._tokenizer, batch, streams[0], options)

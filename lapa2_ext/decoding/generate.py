@@ -9,7 +9,7 @@ from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import steering_of_rows
+from lapa2_ext.control.steering import Never, steering_of_rows
 from lapa2_ext.decoding.engine import Engine, Result
 from lapa2_ext.hf.head_files import HeadsFile
 from lapa2_ext.hf.models import Model
@@ -23,6 +23,7 @@ def generate(
     spans: Spans = None,
     boost: float | Sequence[float] = 1.0,
     guidance: float | Sequence[float] = 0.0,
+    never: Never = None,
     heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
     system: str | Sequence[str | None] | None = None,
@@ -40,15 +41,16 @@ def generate(
 ) -> list[Result]:
     """Continue each prompt, with the attention kept on parts of it.
 
-    `spans`, `boost`, `guidance`, `prefix`, `system`, `alpha` and `anchor` also take one value for
-    each prompt.
+    `spans`, `boost`, `guidance`, `never`, `prefix`, `system`, `alpha` and `anchor` also take one
+    value for each prompt.
 
     Args:
         prompts: each is a text, or a chat as a list of messages.
         spans: the `Span`s or texts to boost; by default, the prefix or the system message.
         boost: multiplies every bias. 0 is off, and a negative one suppresses.
         guidance: also favour the tokens that the spans make likelier, by this much. Try 1.
-        heads: a file from `lapa2 calibrate`, for the default to use.
+        never: texts that may not appear in a reply, in any case.
+        heads: a file from `lapa2 calibrate`, to use in the place of the default.
         prefix: a text to put before the prompt.
         system: a system message. The prompt is then the user's turn of a chat.
         method: a prefix method such as `Air(...)`, in the place of `prefix` or `system`.
@@ -75,6 +77,7 @@ def generate(
         spans=spans,
         boost=boost,
         guidance=guidance,
+        never=never,
         heads=heads,
         prefix=prefix,
         system=system,

@@ -150,7 +150,8 @@ def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
         real = ids.new_ones(len(ids), virtual + width, dtype=torch.bool)
         lengths = [virtual + length for length in prompt_lengths]
         table = SpanTable.of([request.spans for request in requests], real, engine.layers, lengths)
-        metadata = table.metadata(real.sum(dim=1).int(), models.queries_of(model, width), False)
+        kv_len, queries = real.sum(dim=1).int(), models.queries_of(model, width)
+        metadata = table.metadata(kv_len, queries, decoding=False, end=virtual + width)
         inputs[CONTEXT] = ForwardContext(metadata, guidance=table)
         Fading(model, table).warn_once(virtual + width)
     is_ours = CONTEXT in inputs or runner.obstacle(model) is None

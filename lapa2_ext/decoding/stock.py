@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.decoding.batch import Batch
-from lapa2_ext.hf import call, padding
+from lapa2_ext.hf import call, kept_cache, models, padding
 from lapa2_ext.hf.models import Model
 
 
@@ -22,7 +22,10 @@ def decode(
 ) -> list[list[int]]:
     """The new tokens of each sample, padded with end tokens. All rows share one random `stream`."""
     width = batch.ids.shape[1]
-    steering = padding.masked(model)
+    steering, virtual = padding.masked(model), models.virtual_tokens(model)
+    real = torch.nn.functional.pad(batch.real, (virtual, 0), value=True)
+    contents = kept_cache.Contents.of(batch.requests, batch.table.layers, real, batch.ids)
+    kept_cache.make_current(options, contents, virtual)
     if batch.table.schedules:
         steering = call.running(model, call.GenerateCall(model, batch.table, width, options))
     with steering, _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), model.device):
@@ -31,6 +34,7 @@ def decode(
             attention_mask=batch.real.long(),
             **{"tokenizer": tokenizer, **options},
         )
+    kept_cache.leave_note(options, out, contents)
     new: list[list[int]] = getattr(out, "sequences", out)[:, width:].tolist()
     return new
 

@@ -15,7 +15,8 @@ class Watched(Schedule):
 
     def __init__(self, schedule: Schedule, longest: int, device: torch.device) -> None:
         self._schedule, self.echo_guard = schedule, schedule.echo_guard
-        self.prefill, self._is_rule_default = schedule.prefill, schedule._is_rule_default
+        self.prefill, self._has_gain = schedule.prefill, schedule._has_gain
+        self._takes_heads = schedule._takes_heads
         self._sums = torch.zeros(longest + 1, 3, device=device)  # of 1, the share and the size
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from lapa2_ext.attention.metadata import AttentionMetadata
 from lapa2_ext.attention.shadow import attend_with_shadow
 from lapa2_ext.hf.context import Kept, context_in
 from lapa2_ext.hf.masks import LazyMask
-from lapa2_ext.ops.prefill import MaskBlocks, Options, causal
+from lapa2_ext.ops.prefill import MaskBlocks, Options, causal, from_query
 
 NAME = "lapa2"  # transformers treats names that contain "flash" or "sdpa" specially
 
@@ -46,6 +46,10 @@ def attention(
     layer, metadata = None, None
     if context is not None:
         layer = context.enter(module, query, key)
+        if context.probes is not None:  # the token's own value, with no rounding
+            context.probes[layer] = query[:, :, 0]
+            own = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+            return own.transpose(1, 2).contiguous(), None
         if context.shareable is not None and not (
             _is_in(context.shareable, key, value) and _sees_by_order(module, attention_mask, given)
         ):
@@ -124,11 +128,7 @@ def _for_last_queries(kept: Kept, query: Tensor, metadata: AttentionMetadata) ->
     if kept.mask is None and metadata.decoding:
         return kept
     whole = causal(kept.queries, kept.key) if kept.mask is None else kept.mask
-
-    def mask(rows: slice, queries: slice) -> Tensor:
-        return whole(rows, slice(first + queries.start, first + queries.stop))
-
-    return kept._replace(mask=mask)
+    return kept._replace(mask=from_query(first, whole))
 
 
 def _mask(

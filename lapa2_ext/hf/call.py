@@ -84,6 +84,7 @@ class GenerateCall:
             queries,
             decoding=decoding and bool(self._table.schedules),
             in_prompt=not generated,
+            end=end,
         )
         weights = bool(inputs.get("output_attentions", self._config_wants_weights))
         self._last = (ForwardContext(metadata, weights, (*inputs,), guidance=self._table), end)

@@ -40,6 +40,7 @@ class ForwardContext:
     shadow: AttentionMetadata | None = None  # or else one step holds each token and its shadow
     # This pass's cache, until a layer shows that rows could not share a prefix in it.
     shareable: Cache | None = None
+    probes: dict[int, Tensor] | None = None  # a pass that probes leaves each layer's query here
 
     def __post_init__(self) -> None:
         self.guidance = self.guidance if self.guidance and self.guidance.is_guided else None

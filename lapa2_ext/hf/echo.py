@@ -6,41 +6,46 @@ opening. That spoils a quotation of the opening, so by default only a label is g
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control.schedules import Schedule
 
-_OPENING_TOKENS = 4
+OPENING_TOKENS = 4
 _SPELLINGS = 9  # a token, and it in four cases with and without a space
 _ANY = -1
 _PENALTY = 1e4  # finite, so that a constraint which leaves no other token still wins
 
 
 class EchoGuard:
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, rows: Sequence[Sequence[Sequence[int]]]
-    ) -> None:
+    def __init__(self, table: Tensor) -> None:
+        """`table` is [rows, openings, their tokens, the spellings of each]."""
+        self.table = table
+
+    @classmethod
+    def of(
+        cls, tokenizer: PreTrainedTokenizerBase | None, rows: Sequence[Sequence[Sequence[int]]]
+    ) -> "EchoGuard":
         """`rows` has the tokens of each row's texts. Without a tokenizer, their case must match."""
         openings = [[x for ids in texts for x in _openings(tokenizer, ids)] for texts in rows]
-        shape = (len(rows), max(map(len, openings)), _OPENING_TOKENS, _SPELLINGS)
-        self._table = torch.full(shape, _ANY, device="cpu")
+        shape = (len(rows), max(map(len, openings)), OPENING_TOKENS, _SPELLINGS)
+        table = torch.full(shape, _ANY, device="cpu")
         for row, texts in enumerate(openings):
             for text, opening in enumerate(texts):
                 for place, token in enumerate(opening, start=-len(opening)):
-                    self._table[row, text, place] = torch.tensor(_spellings(tokenizer, token))
+                    table[row, text, place] = torch.tensor(_spellings(tokenizer, token))
+        return cls(table)
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        self._table = self._table.to(ids.device)
-        table = self._table.repeat_interleave(len(ids) // len(self._table), dim=0)
+        self.table = self.table.to(ids.device)
+        table = self.table.repeat_interleave(len(ids) // len(self.table), dim=0)
         heads, banned = table[:, :, :-1], table[:, :, -1]
         last = torch.nn.functional.pad(
-            ids[:, 1 - _OPENING_TOKENS :], (_OPENING_TOKENS, 0), value=_ANY
+            ids[:, 1 - OPENING_TOKENS :], (OPENING_TOKENS, 0), value=_ANY
         )
-        last = last[:, None, 1 - _OPENING_TOKENS :, None]
+        last = last[:, None, 1 - OPENING_TOKENS :, None]
         begun = ((heads == last) | (heads == _ANY)).any(dim=3).all(dim=2, keepdim=True)
         hit = (begun & (banned != _ANY)).flatten(1)
         banned = banned.flatten(1).clamp(min=0)
@@ -62,7 +67,7 @@ def is_guarded(
 
 def _opening(tokenizer: PreTrainedTokenizerBase | None, ids: Sequence[int]) -> list[int]:
     """The text's first tokens, less any punctuation at their end."""
-    opening = list(ids[:_OPENING_TOKENS])
+    opening = list(ids[:OPENING_TOKENS])
     while tokenizer is not None and len(opening) > 2:
         if any(map(str.isalnum, tokenizer.decode(opening[-1:]))):
             break
@@ -79,7 +84,7 @@ def _openings(
     if tokenizer is not None:
         words = tokenizer.decode(opening).strip()
         for text in (f" {words}", f" {words.lower()}"):
-            found.append(tokenizer.encode(text, add_special_tokens=False)[:_OPENING_TOKENS])
+            found.append(tokenizer.encode(text, add_special_tokens=False)[:OPENING_TOKENS])
     return {tuple(x) for x in (opening, *found) if len(opening) > 1 and len(x) > 1}
 
 
@@ -92,15 +97,3 @@ def _spellings(tokenizer: PreTrainedTokenizerBase | None, token: int) -> list[in
     encoded = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
     found = [ids[0] for ids in encoded if len(ids) == 1]
     return found + [token] * (_SPELLINGS - len(found))
-
-
-def guarded(
-    options: dict[str, Any],
-    tokenizer: PreTrainedTokenizerBase | None,
-    rows: Sequence[Sequence[Sequence[int]]],
-) -> dict[str, Any]:
-    """What to change in the options of `generate()`, so that these texts are guarded."""
-    if not any(rows):
-        return {}
-    theirs = options.get("logits_processor") or ()
-    return {"logits_processor": LogitsProcessorList([*theirs, EchoGuard(tokenizer, rows)])}

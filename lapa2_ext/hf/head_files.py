@@ -1,6 +1,5 @@
-"""Calibrated heads on disk, and those that ship with the package. docs/rules.md has the format."""
+"""Calibrated heads on disk. docs/rules.md has the format."""
 
-import functools
 import os
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from lapa2_ext.records.tensors import Format, interpreting
 HeadsFile = str | os.PathLike[str]
 
 _FORMAT = Format("lapa2 calibrated heads", version=1)
-_SHIPPED = Path(__file__).with_name("heads")
 
 
 def save_heads(path: Path, heads: Heads) -> None:
@@ -34,12 +32,10 @@ def load_heads(path: HeadsFile) -> Heads:
 
 
 def heads_for(model: Model, path: HeadsFile | None) -> Heads | None:
-    """Those in the file, if they are this model's. With no file, any that ship for it."""
-    config = models.text_config(model)
+    """Those in the file, if they are this model's."""
     if path is None:
-        fitting = (x for x in shipped() if fit(config, x))
-        return next((x for x in fitting if origins.has_weights(model, x.origin)), None)
-    heads = load_heads(path)
+        return None
+    config, heads = models.text_config(model), load_heads(path)
     origins.require_origin(model, heads.origin, f"the file {path}", fit(config, heads))
     return heads
 
@@ -47,8 +43,3 @@ def heads_for(model: Model, path: HeadsFile | None) -> Heads | None:
 def fit(config: object, heads: Heads) -> bool:
     shape = (getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads"))
     return heads.weights.shape[:2] == tuple(shape)
-
-
-@functools.cache
-def shipped() -> list[Heads]:
-    return [*map(load_heads, sorted(_SHIPPED.glob("*.safetensors")))]

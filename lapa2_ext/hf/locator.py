@@ -110,13 +110,6 @@ class Locator:
             first -= 1
         return range(self._first + first, self._first + self._tokens_to_spell(characters.stop))
 
-    def characters_of(self, positions: range) -> range:
-        """Those of the tokens at these positions, as far as their text is known."""
-        if self._tokenizer is None:
-            return range(0)
-        first, stop = (max(x - self._first, 0) for x in (positions.start, positions.stop))
-        return range(len(self._head(first)), len(self._head(stop)))
-
     def _spellings(self, text: str) -> Iterator[str]:
         """The text, and only if that is not there, the text as the tokenizer normalises it."""
         yield text

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import sys
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control.heads import Heads
 from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
-from lapa2_ext.control.schedules import LengthAware
+from lapa2_ext.control.schedules import BUILT_IN, LengthAware
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.control.spans import Span, TokenSpan
 from lapa2_ext.control.steering import Steering
@@ -21,6 +23,7 @@ from lapa2_ext.hf.locator import Locator
 from lapa2_ext.hf.markers import markers_of
 
 _NOWHERE = range(0)
+_ANY = LengthAware()
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,28 @@ class Request:
     """One sequence that the model reads: a prompt under one branch of the method."""
 
     ids: list[int]  # with filler in the slots of a soft prefix, and without PEFT's virtual tokens
-    spans: Sequence[TokenSpan] = ()  # their positions count both
+    length: int  # in positions, which count both, and any tokens that only a cache holds
+    spans: Sequence[TokenSpan] = ()
     guarded: Sequence[list[int]] = ()  # the tokens of the texts that may not be recited
     soft: tuple[int, SoftPrefix] | None = None  # with its first position
+
+    @property
+    def needs_rotations(self) -> bool:
+        return any(span.part and span.part.distance for span in self.spans)
+
+    def steered_alike(self, other: "Request", same_layers: bool = True) -> int:
+        """How many first positions the two steer alike, or a number beyond both if all."""
+        ours, theirs = (Counter(map(x._action_of, x.spans)) for x in (self, other))
+        odd = (ours - theirs) + (theirs - ours) if same_layers else ours + theirs
+        limits = [first for first, *_ in odd]
+        if self.length != other.length and any(span.calibration for span in self.spans):
+            limits.append(min(self.length, other.length) - 1)  # heads tell a prompt from a reply
+        return min(limits, default=sys.maxsize)
+
+    def _action_of(self, span: TokenSpan) -> tuple[Any, ...]:
+        """All that a span's effect on keys and values depends on."""
+        schedule = span.schedule if type(span.schedule) in BUILT_IN else id(span.schedule)
+        return span.first_steered(self.length), schedule, span._replace(schedule=_ANY, guidance=0)
 
     def without_filler(self) -> list[int]:
         first, slots = (self.soft[0], self.soft[1].slots) if self.soft else (0, 0)
@@ -91,11 +113,13 @@ class RequestBuilder:
                 "finding a text needs the tokenizer, as in steer(model, tokenizer, ...), and "
                 "input_ids; in inputs_embeds, give positions"
             )
-        by_heads = bool(self._heads and spans and ids and self._tokenizer is not None)
-        if (by_system or by_words or by_heads) and self._tokenizer.chat_template:
+        schedules = (span.schedule or steering.rule_schedule for span in spans or ())
+        by_rule = any(x._has_gain or x._takes_heads for x in schedules)
+        by_rule = by_rule and bool(ids) and self._tokenizer is not None
+        if (by_system or by_words or by_rule) and self._tokenizer.chat_template:
             _read_messages(self._tokenizer, locator, spans)
         if by_system:
-            implied = _system_or_default(self._tokenizer, locator)
+            implied = _system_or_default(self._tokenizer, locator, is_needed=not steering.never)
         elif isinstance(prefix, str):
             implied = locator.find(prefix, whole_words=True)
         named = [*map(locator.locate, spans or ())]
@@ -103,7 +127,8 @@ class RequestBuilder:
         anchor = _NOWHERE
         if steering.anchor_alpha is not None:
             after = range(max(x.stop for x in (implied, *named)), length)
-            anchor = _message(locator, ["user"], -1) if locator.messages else after
+            is_chat = locator.messages and (by_system or by_words)
+            anchor = _message(locator, ["user"], -1) if is_chat else after
             if not anchor:
                 raise ValueError(f"{name} has no prompt after its span for the anchor to boost")
         return self._request(_Layout(ids, locator, implied, anchor, by_system), steering, named)
@@ -144,13 +169,13 @@ class RequestBuilder:
             spans = [_shifted(span, 0, self._virtual) for span in spans]
             if steering.spans is None and not layout.implied:
                 spans = steering.placed(range(self._virtual), steering.schedule) + spans
-            return Request(ids, spans, guarded)
+            return Request(ids, self._virtual + layout.locator.length, spans, guarded)
         at = int(soft.after_start and ids[0] == self._tokenizer.bos_token_id)
         # The next token's logits need a real token to come from.
         ids = ids[:at] + ids[:1] * soft.slots + (ids[at:] or ids)
         spans = [_shifted(span, at, soft.slots) for span in spans]
         spans = steering.placed(range(at, at + soft.slots), steering.schedule) + spans
-        return Request(ids, spans, guarded, (at, soft))
+        return Request(ids, len(ids), spans, guarded, (at, soft))
 
     def _lay_out(
         self, prompt: Any, prefix: Prefix | None, steering: Steering, name: str
@@ -236,10 +261,14 @@ def _read_messages(
     locator.messages = markers.messages(markers.marked_text(locator))
 
 
-def _system_or_default(tokenizer: PreTrainedTokenizerBase, locator: Locator) -> range:
+def _system_or_default(
+    tokenizer: PreTrainedTokenizerBase, locator: Locator, is_needed: bool
+) -> range:
     if positions := _message(locator, SYSTEM_ROLES, 0):
         return positions
     if not (words := markers_of(tokenizer).default_system(locator.text)):
+        if not is_needed:
+            return _NOWHERE
         raise ValueError(f"no system message was found in {locator.name}; name a text in spans")
     text = locator.text[words.start : words.stop]
     warnings.warn(f"steering the chat template's default system message, {text!r}", stacklevel=1)

@@ -137,7 +137,7 @@ class ModelRunner:
         table: SpanTable, end: int, queries: int, guides: SpanTable | None = None
     ) -> ForwardContext:
         kv_len = table.slots.new_full((len(table.slots),), end)
-        metadata = table.metadata(kv_len, queries, decoding=False, in_prompt=True)
+        metadata = table.metadata(kv_len, queries, decoding=False, in_prompt=True, end=end)
         return ForwardContext(metadata, guidance=guides)
 
     def _last_logits(

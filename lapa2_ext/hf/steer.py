@@ -16,15 +16,17 @@ from transformers import GenerationMixin, PreTrainedTokenizerBase
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import steering_of_rows
-from lapa2_ext.hf import call, echo, late_threads, models, padding, patches
+from lapa2_ext.control.steering import Never, steering_of_rows
+from lapa2_ext.hf import call, guards, kept_cache, late_threads, models, padding, patches
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.requests import RequestBuilder
+from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.twin import twin_of
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+_Plan = tuple[call.GenerateCall, kept_cache.Contents]
 
 _steered: weakref.WeakSet[Model] = weakref.WeakSet()
 
@@ -37,6 +39,7 @@ def steer(
     spans: Spans = None,
     boost: float | Sequence[float] = 1.0,
     guidance: float | Sequence[float] = 0.0,
+    never: Never = None,
     heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
     span: tuple[int, int] | Sequence[tuple[int, int] | None] | None = None,
@@ -57,7 +60,8 @@ def steer(
         spans: the `Span`s or texts to boost.
         boost: multiplies every bias. 0 is off, and a negative one suppresses.
         guidance: also favour the tokens that the spans make likelier, by this much. Try 1.
-        heads: a file from `lapa2 calibrate`, for the default to use.
+        never: texts that may not appear in a reply, in any case.
+        heads: a file from `lapa2 calibrate`, to use in the place of the default.
         prefix: one text to boost, in the place of `spans`. A match of whole words comes first.
         span: token positions (start, stop) to boost, in the place of `spans`.
         alpha: use the paper's rule at this strength. 0 is off.
@@ -71,17 +75,21 @@ def steer(
     given = {"spans": spans, "prefix": prefix, "span": span}
     if len(named := [name for name, value in given.items() if value is not None]) > 1:
         raise ValueError(f"pass {named[0]} or {named[1]}, not both")
-    if prefix is not None and tokenizer is None:
-        raise ValueError("finding a prefix needs the tokenizer: steer(model, tokenizer, ...)")
+    if (prefix is not None or never) and tokenizer is None:
+        need = "never=" if never else "finding a prefix"
+        raise ValueError(f"{need} needs the tokenizer: steer(model, tokenizer, ...)")
     if not (named or models.virtual_tokens(model) or getattr(tokenizer, "chat_template", None)):
-        raise ValueError(
-            "nothing to steer: pass spans, or a tokenizer with a chat template "
-            "to boost the system message"
-        )
+        if not never:
+            raise ValueError(
+                "nothing to steer: pass spans, or a tokenizer with a chat template "
+                "to boost the system message"
+            )
+        given["spans"] = ()
     steerings = steering_of_rows(
         **given,  # type: ignore[arg-type]
         boost=boost,
         guidance=guidance,
+        never=never,
         heads=heads,
         alpha=alpha,
         schedule=schedule,
@@ -90,8 +98,8 @@ def steer(
     )
     chosen, own_heads = models.chosen_layers(model, layers), heads_for(model, heads)
 
-    def plan(options: dict[str, Any]) -> call.GenerateCall:
-        """It adds the echo guard to `options`."""
+    def plan(options: dict[str, Any]) -> _Plan:
+        """It adds the guards to `options`."""
         call.require_supported(model, options)
         (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
         if not (real.all() or padding.is_harmless(model)):
@@ -101,15 +109,20 @@ def steer(
                 stacklevel=3,
             )
         builder, requests = RequestBuilder(tokenizer, virtual, heads=own_heads), []
-        for row, steering in enumerate(steerings(len(real))):
+        for row, steering in enumerate(rows := steerings(len(real))):
             if prefix is not None and not steering.texts():
                 steering = dataclasses.replace(steering, spans=())
             own = ids[row][real[row, real.shape[1] - ids.shape[1] :].to(ids.device)].tolist()
             requests.append(builder.from_tokens(own, int(real[row].sum()), steering, f"row {row}"))
-        options |= echo.guarded(options, tokenizer, [request.guarded for request in requests])
+        echoes, banned = [x.guarded for x in requests], [x.never for x in rows]
+        options |= guards.guarded(options, tokenizer, echoes, banned, ids.shape[1])
         real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(model.device)
-        table = SpanTable.of([request.spans for request in requests], real, chosen)
-        return call.GenerateCall(model, table, ids.shape[1], options)
+        rotations = rotations_of(model) if any(x.needs_rotations for x in requests) else None
+        own_layers = chosen._replace(rotations=rotations)
+        table = SpanTable.of([request.spans for request in requests], real, own_layers)
+        contents = kept_cache.Contents.of(requests, chosen, real, ids)
+        kept_cache.make_current(options, contents, virtual)
+        return call.GenerateCall(model, table, ids.shape[1], options), contents
 
     with (
         _exclusive(model),
@@ -160,7 +173,7 @@ def _exclusive(model: Model) -> Iterator[None]:
 
 
 def _steered_generate(
-    model: Model, plan: Callable[[dict[str, Any]], call.GenerateCall], stock: Callable[..., Any]
+    model: Model, plan: Callable[[dict[str, Any]], _Plan], stock: Callable[..., Any]
 ) -> Callable[..., Any]:
     """It needs nothing from the block, so a thread that outlives the block stays steered."""
 
@@ -170,9 +183,13 @@ def _steered_generate(
         options = positional | kwargs
         try:
             # A call from within a call is the model drafting for itself, and gets no bias.
-            with call.running(model, None if call.is_running(model) else plan(options)):
+            own, contents = (None, None) if call.is_running(model) else plan(options)
+            with call.running(model, own):
                 named = {name: options[name] for name in options if name not in positional}
-                return stock(*(options[name] for name in positional), **kwargs | named)
+                out = stock(*(options[name] for name in positional), **kwargs | named)
+            if contents is not None:
+                kept_cache.leave_note(options, out, contents)
+            return out
         except Exception:
             if (streamer := options.get("streamer")) is not None:
                 streamer.end()  # or its reader in another thread would wait for ever

@@ -49,15 +49,15 @@ class Attended(NamedTuple):
     weights: Tensor | None = None  # [rows, heads, queries, keys]
 
 
-class Emphasis(NamedTuple):
+class Gains(NamedTuple):
     """The op's `gain` and `span_q`, for the last queries. Earlier ones have neither."""
 
     gain: Tensor  # [rows, heads or 1, last queries, n]
     span_q: SpanQuery | None
 
-    def of_block(self, rows: slice, queries: slice, keys: slice) -> "Emphasis":
+    def of_block(self, rows: slice, queries: slice, keys: slice) -> "Gains":
         x = self.span_q
-        return Emphasis(
+        return Gains(
             self.gain[rows, :, queries], x and SpanQuery(x.q[rows, :, queries], x.keys[rows, keys])
         )
 
@@ -71,7 +71,7 @@ def attend(
     mask: MaskBlocks | None,
     options: Options,
     mask_keys: int = 0,
-    emphasis: Emphasis | None = None,
+    gains: Gains | None = None,
 ) -> Attended:
     """`inside` is bool [rows, n, keys], and `bias` is [rows, heads or 1, queries, n].
 
@@ -79,8 +79,8 @@ def attend(
     `mask_keys` keys.
     """
     value_dim, n, queries = v.shape[3], inside.shape[1], q.shape[2]
-    if emphasis is not None:
-        return _emphasised(q, k, v, inside, bias, mask, options, emphasis)
+    if gains is not None:
+        return _with_gains(q, k, v, inside, bias, mask, options, gains)
     options = options._replace(scale=(scale := scale_for(q, options.scale)))
     # Flash kernels need one width for all three, and on a GPU a multiple of 8.
     first = max(q.shape[3], value_dim)
@@ -102,7 +102,7 @@ def attend(
     return Attended(out[..., :value_dim], out[..., first : first + n].float(), weights)
 
 
-def _emphasised(
+def _with_gains(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -110,13 +110,13 @@ def _emphasised(
     bias: Tensor,
     mask: MaskBlocks | None,
     options: Options,
-    emphasis: Emphasis,
+    gains: Gains,
 ) -> Attended:
     queries, cost = q.shape[2], k.shape[2] * q.shape[1]
-    first = queries - emphasis.gain.shape[2]
+    first = queries - gains.gain.shape[2]
     later = from_query(first, causal(queries, k) if mask is None else mask)
     last = _in_blocks(
-        q[:, :, first:], k, v, inside, bias[:, :, first:], later, options, cost, emphasis
+        q[:, :, first:], k, v, inside, bias[:, :, first:], later, options, cost, gains
     )
     if not first:
         return last
@@ -129,7 +129,7 @@ def _emphasised(
         mask and before_query(first, mask),
         options,
     )
-    out, share = (torch.cat([earlier[i], last[i]], dim=2) for i in range(2))
+    out, share = (torch.cat(pair, dim=2) for pair in zip(earlier[:2], last[:2], strict=True))
     if earlier.weights is None or last.weights is None:
         return Attended(out, share)
     return Attended(out, share, torch.cat([earlier.weights, last.weights], dim=2))
@@ -153,17 +153,17 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
     k, v = (part.to(dtype).where(live[:, None, :, None], 0) for part in (x.k, x.v))
     inside, bias = pytorch.span_members(x.spans, keys), full_bias(x.bias)
     unmasked = x.key_mask is None and x.kv_len is None and queries == keys and not x.window
-    emphasis = None
+    gains = None
     if x.gain is not None or x.span_q is not None:
         gain = torch.ones_like(bias) if x.gain is None else full_bias(x.gain)
         span_q = SpanQuery.of(x.span_q, x.span_q_mask, inside)
-        emphasis = Emphasis(gain.expand(-1, -1, queries, -1), span_q)
+        gains = Gains(gain.expand(-1, -1, queries, -1), span_q)
     with pytorch.without_autocast(x.q.device):
         out, share, _ = attend(
             *(x.q.to(dtype), k, v, inside, bias.expand(-1, -1, queries, -1)),
             None if unmasked else mask,
             Options(x.scale, x.softcap, x.sinks),
-            emphasis=emphasis,
+            gains=gains,
         )
     return out.to(x.q.dtype).contiguous(), share[..., : None if x.return_share else 0].contiguous()
 
@@ -218,17 +218,17 @@ def _in_blocks(
     mask: MaskBlocks,
     options: Options,
     cost: int,
-    emphasis: Emphasis | None = None,
+    gains: Gains | None = None,
 ) -> Attended:
     """`cost` counts the elements that a block needs for each query of each row. The shares are
-    there only with an `emphasis`, which must cover all these queries."""
-    is_flash = options.suit_flash and emphasis is None
+    there only with `gains`, which must cover all these queries."""
+    is_flash = options.suit_flash and gains is None
     (rows, heads, queries, _), keys = q.shape, k.shape[2]
     height = min(queries, _FLASH_QUERIES if is_flash else _EXPLICIT_QUERIES)
     depth = max(BLOCK_ELEMENTS // (height * cost), 1)
     trims = (height < queries or depth < rows) and not torch.compiler.is_compiling()
     out = v.new_zeros(rows, heads, queries, v.shape[3])
-    share = bias.new_zeros(rows, heads, queries, inside.shape[1] * (emphasis is not None))
+    share = bias.new_zeros(rows, heads, queries, inside.shape[1] * (gains is not None))
     all_weights = q.new_zeros(rows, heads, queries, keys) if options.return_weights else None
 
     for row, query in itertools.product(range(0, rows, depth), range(0, queries, height)):
@@ -246,14 +246,14 @@ def _in_blocks(
         offsets = pytorch.span_offsets(inside[r, :, j], bias[r, :, i])
         visible = block if block.dtype == torch.bool else None
         offsets = offsets + block if visible is None else offsets
-        gain, span_q = emphasis.of_block(r, i, j) if emphasis else (None, None)
+        gain, span_q = gains.of_block(r, i, j) if gains else (None, None)
         weights = pytorch.attention_weights(
             q[r, :, i], k[r, :, j], offsets, visible, *options[:3], span_q
         )
         weights = dropout(weights, options.dropout)
         gained = pytorch.with_gains(weights, inside[r, :, j], gain)
         out[r, :, i] = pytorch.weigh_values(gained, v[r, :, j])
-        if emphasis is not None:
+        if gains is not None:
             share[r, :, i] = pytorch.shares(weights, inside[r, :, j])
         if all_weights is not None:
             all_weights[r, :, i, j] = weights

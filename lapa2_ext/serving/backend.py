@@ -18,6 +18,7 @@ from lapa2_ext.ops import kernels, self_check, triton_backend
 from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
 from lapa2_ext.serving import checkpoints, plugin
 from lapa2_ext.serving.requests import Requests
+from lapa2_ext.serving.rotations import rotations_of
 from lapa2_ext.serving.steps import Part, Planner
 
 
@@ -35,13 +36,15 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         most = config.scheduler_config.max_num_seqs
         self._planner = Planner(most, heads is not None, captures, device)
         depths = Layers(config.model_config.hf_text_config.num_hidden_layers)
-        self._of_layers = {}
+        self._of_layers, rotations = {}, rotations_of(config, device)
         for name in names:
             index, weights = extract_layer_index(name), None
             if heads is not None:
                 count = config.compilation_config.static_forward_context[name].num_heads
                 weights = heads.weights[index].split(count)[get_tensor_model_parallel_rank()]
             self._of_layers[name] = {
+                "band": depths.band_of(index),
+                "rotation": rotations.get(name),
                 "has_floors": HeadFloor()._acts_at(*depths.place_of(index)),
                 "gate_weights": None if weights is None else weights.to(device),
             }
@@ -75,6 +78,8 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
 
 class Impl(TritonAttentionImpl):  # type: ignore[misc]
+    probed: list[Tensor] | None = None  # a pass that probes leaves the layer's queries here
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.alibi_slopes is not None or self.chunk_lookback > -1:
@@ -108,7 +113,9 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
         output: Tensor,
         **scales: None,
     ) -> Tensor:
-        if attn_metadata is None:  # vLLM is measuring its memory
+        if attn_metadata is None:  # vLLM is measuring its memory, or we are probing
+            if self.probed is not None:
+                self.probed.append(query.clone())
             return output.zero_()
         k, v = kv_cache.split(self.head_size, dim=3)
         for part in attn_metadata.parts:

@@ -1,8 +1,7 @@
-"""A request's spans as rows of numbers: how they travel from the server to the workers, and how a
-whole batch of them becomes the op's arguments with no loop over requests."""
+"""A request's spans as rows of numbers, and how a whole batch of them becomes the op's arguments
+with no loop over requests."""
 
 import itertools
-import json
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
@@ -11,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lapa2_ext.control import rule_gain
 from lapa2_ext.control.heads import Role
 from lapa2_ext.control.schedules import Terms, length_aware
 from lapa2_ext.control.spans import TokenSpan
 
-KEY = "lapa2_spans"  # in SamplingParams.extra_args
 MAX_SPANS = 8  # the kernels' limit
 MAX_FLOORS = 2  # each costs a captured step a pass, whether a request uses it or not
 _LARGEST = 1e9  # of any number, so that no product of them overflows
@@ -26,13 +25,16 @@ class Column(IntEnum):
     STOP = 1
     AFTER = 2  # the length up to which a query is unbiased
     BOOST = 3
-    PROMPT = 4  # with calibrated heads, the prompt's length; else 0
+    PROMPT = 4  # with calibrated heads or a `Part`, the prompt's length; else 0
     ROLE = 5  # with calibrated heads, 1 + the span's role; else 0
-    CONSTANT = 6  # this and the rest are the schedule's `Terms`
-    ALPHA = 7
-    DILUTION = 8
-    FLOOR = 9
-    FLOOR_ALPHA = 10
+    PART = 6  # 1 + the role of the span's `Part`, or 0 if it has none
+    HEADER = 7  # this and the next are that part's
+    DISTANCE = 8
+    CONSTANT = 9  # this and the rest are the schedule's `Terms`
+    ALPHA = 10
+    DILUTION = 11
+    FLOOR = 12
+    FLOOR_ALPHA = 13
 
 
 Rows = np.ndarray[Any, np.dtype[np.float32]]  # [spans, columns], with the floors first
@@ -40,11 +42,15 @@ Rows = np.ndarray[Any, np.dtype[np.float32]]  # [spans, columns], with the floor
 
 def rows_of(spans: Sequence[TokenSpan], prompt: int, prefill: bool | None) -> Rows:
     rows = []
-    for positions, schedule, boost, _, calibration in spans:
-        after = positions.stop if (schedule.prefill if prefill is None else prefill) else prompt
-        heads = (prompt, 1 + calibration[1]) if calibration else (0, 0)
+    for span in spans:
+        positions, schedule, boost, _, calibration, part = span
+        after = span.first_steered(prompt)
+        if prefill not in (None, schedule.prefill):
+            after = positions.stop if prefill else prompt
+        heads = prompt * bool(calibration or part), 1 + calibration[1] if calibration else 0
+        own = (1 + part.role, part.header, part.distance) if part else (0, 0, 0)
         terms: Terms = schedule._terms()
-        rows.append((positions.start, positions.stop, after, boost, *heads, *terms))
+        rows.append((positions.start, positions.stop, after, boost, *heads, *own, *terms))
     if len(rows) > MAX_SPANS:
         raise ValueError(f"a request has {len(rows)} spans; in vLLM the limit is {MAX_SPANS}")
     exact = np.array(rows, dtype=np.float64).reshape(-1, len(Column))
@@ -64,50 +70,35 @@ def _floors_first(rows: Rows) -> Rows:
     return np.concatenate([rows[has_floor], rows[~has_floor]])
 
 
-def encode(by_prompt: dict[str, Rows]) -> bytes:
-    """The prompts of one completion request share their settings, so each has its own entry.
-
-    The result is bytes because no JSON or form can make those. So a client cannot forge it on any
-    route, and the engine need check nothing.
-    """
-    return json.dumps({digest: rows.tolist() for digest, rows in by_prompt.items()}).encode()
-
-
-def refuse_forged(extra_args: object) -> None:
-    if isinstance(extra_args, dict) and not isinstance(extra_args.get(KEY, b""), bytes):
-        raise ValueError(f"{KEY} is internal, and a request cannot set it")
-
-
-def decode(extra_args: dict[str, Any] | None) -> dict[str, Rows]:
-    if not isinstance(encoded := (extra_args or {}).get(KEY), bytes):
-        return {}
-    return {
-        digest: np.array(rows, dtype=np.float32).reshape(-1, len(Column))
-        for digest, rows in json.loads(encoded).items()
-    }
-
-
-def digest_of(prompt: Sequence[int]) -> str:
-    return str(hash(tuple(prompt)))  # that of integers is the same in every process
-
-
 def acting_before(rows: Rows, end: int) -> bytes:
     """All that the spans do to the keys and values of the first `end` tokens."""
     acting = rows[rows[:, Column.AFTER] < end]
-    acting[acting[:, Column.PROMPT] > end, Column.PROMPT] = 0  # no query there chooses a token
+    before_reply = acting[:, Column.PROMPT] - acting[:, Column.HEADER] > end
+    acting[before_reply, Column.PROMPT] = acting[before_reply, Column.HEADER] = 0
     return acting.tobytes()
 
 
-def op_arguments(rows: Tensor, length: Tensor, floors: int, has_heads: bool) -> dict[str, Tensor]:
+def op_arguments(
+    rows: Tensor, length: Tensor, floors: int, has_heads: bool, has_gains: bool
+) -> dict[str, Tensor]:
     """For each token. `rows` are its request's, [tokens, n, columns], with zeros where that has no
-    span, and `length` counts the tokens up to and including it."""
-    start, stop, after, boost, prompt, role, constant, alpha, dilution, floor, floor_alpha = (
-        rows.unbind(dim=2)
-    )
+    span, and `length` counts the tokens up to and including it.
+
+    With gains, the bias and the gain have a second axis for the bands of layers.
+    """
+    start, stop, after, boost, prompt, role, part, header, distance, *terms = rows.unbind(dim=2)
+    constant, alpha, dilution, floor, floor_alpha = terms
     length, size = length[:, None].float(), (stop - start).clamp(min=1)
     boost = boost * (length > after)
     diluted = torch.minimum(length, size * dilution).clamp(min=1)
     arguments = {"bias": (constant + length_aware(alpha, diluted, size)) * boost}
+    if has_gains:
+        bias, gain = rule_gain.biases_and_gains(
+            part - 1, boost, size, distance, length, length - prompt, header
+        )
+        arguments["bias"] = (bias + arguments["bias"]).transpose(0, 1)
+        arguments["gain"] = gain.transpose(0, 1)
+        arguments["distance"] = rule_gain.nearer_by(boost, distance)
     if floors:
         parts = (floor, length_aware(floor_alpha, length, size), boost * (floor > 0))
         arguments["floors"] = torch.stack([x[:, :floors] for x in parts], dim=2)

@@ -1,5 +1,5 @@
-"""Which calibrated heads belong to the model that vLLM serves. Its own weights are fused and
-sharded, so they are compared in the checkpoint."""
+"""What we read of the checkpoint that vLLM serves: its tokenizer, and whether calibrated heads are
+its own. vLLM's weights are fused and sharded, so they are compared in the checkpoint."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -8,26 +8,34 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lapa2_ext.control.heads import Heads
 from lapa2_ext.hf import head_files, origins
 from lapa2_ext.serving import plugin
 
 
+def tokenizer_of(config: Any) -> PreTrainedTokenizerBase:
+    model = config.model_config
+    return AutoTokenizer.from_pretrained(
+        model.tokenizer,
+        revision=model.tokenizer_revision,
+        trust_remote_code=model.trust_remote_code,
+    )
+
+
 def heads_of(config: Any) -> Heads | None:
-    """For a VllmConfig: those that the server was given, or else any that ship for its model."""
-    path, model = config.additional_config[plugin.NAME]["heads"], config.model_config
-    for heads in [head_files.load_heads(path)] if path else head_files.shipped():
-        if head_files.fit(model.hf_text_config, heads):
-            samples = _samples(config, heads.origin.weights)
-            if origins.agree(samples, heads.origin):
-                return heads
-    if path:
+    """For a VllmConfig: those that the server was given."""
+    if not (path := config.additional_config[plugin.NAME]["heads"]):
+        return None
+    heads, model = head_files.load_heads(path), config.model_config
+    fits = head_files.fit(model.hf_text_config, heads)
+    if not (fits and origins.agree(_samples(config, heads.origin.weights), heads.origin)):
         raise ValueError(
             f"the file {path} was trained on {heads.origin.name or 'another model'}, and "
             f"{model.model} has other weights, or none in safetensors files"
         )
-    return None
+    return heads
 
 
 def _samples(config: Any, names: Collection[str]) -> dict[str, Tensor]:

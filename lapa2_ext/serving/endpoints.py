@@ -3,7 +3,6 @@ They find the spans before anything is generated or streamed, and then call vLLM
 
 import asyncio
 import dataclasses
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -18,15 +17,14 @@ from vllm.exceptions import VLLMValidationError
 from lapa2_ext.control.messages import SYSTEM_ROLES, checked_messages, words_of
 from lapa2_ext.hf.chat import Marks
 from lapa2_ext.hf.locator import Locator, decode
-from lapa2_ext.serving import biases, plugin
-from lapa2_ext.serving.steerer import NO_ECHO_GUARD, Steered, Steerer
+from lapa2_ext.serving import payload, plugin
+from lapa2_ext.serving.steerer import Steered, Steerer
 
 # They generate too, and would ignore the key.
 _UNSTEERED = (
     *("/v1/chat/completions/batch", "/v1/responses", "/v1/messages", "/v1/decisions"),
     *("/cohere/v2/chat", "/inference/v1/generate", "/generative_scoring", "/invocations"),
 )
-_logger = logging.getLogger("vllm.lapa2")
 
 
 class SteeredChatRequest(ChatCompletionRequest):  # type: ignore[misc]
@@ -62,18 +60,13 @@ class Endpoints:
         config = engine_client.vllm_config
         self._steerer, self._state = Steerer(config), state
         self._steers_all = config.additional_config[plugin.NAME]["boost"] is not None
-        heads = self._steerer.heads
-        _logger.info(
-            "lapa2: the default uses %s",
-            f"the calibrated heads of {heads.origin.name}" if heads else "no calibrated heads",
-        )
 
     async def _refuse_steering(self, raw_request: Request) -> None:
         body = await _fields_of(raw_request)
         try:
-            biases.refuse_forged(body.get("vllm_xargs"))  # now, since a stream would have begun
+            payload.refuse_forged(body.get("vllm_xargs"))  # now, since a stream would have begun
         except ValueError as error:
-            raise VLLMValidationError(str(error), parameter=biases.KEY) from None
+            raise VLLMValidationError(str(error), parameter=payload.KEY) from None
         if self._steers_all or plugin.NAME in body:
             raise VLLMValidationError(
                 f"{raw_request.url.path} cannot be steered, as "
@@ -83,7 +76,10 @@ class Endpoints:
             )
 
     async def _chat(self, request: Any) -> Any:
-        has_system = any(message.get("role") in SYSTEM_ROLES for message in request.messages)
+        has_system = any(
+            message.get("role") in SYSTEM_ROLES and message.get("content")
+            for message in request.messages
+        )
         if not (settings := self._steerer.settings(request.lapa2, has_system)):
             return None
         messages, marks = checked_messages(request.messages), Marks()
@@ -147,7 +143,7 @@ async def _answer(
     try:
         if plugin.NAME in (request.vllm_xargs or ()):
             raise ValueError("lapa2 settings go at the top of the body, and not in vllm_xargs")
-        biases.refuse_forged(request.vllm_xargs)
+        payload.refuse_forged(request.vllm_xargs)
         steered = await steer(request)
         if steered is not None and request.use_beam_search:
             raise ValueError("vLLM's beam search cannot be steered")
@@ -156,8 +152,5 @@ async def _answer(
     if isinstance(steered, ErrorResponse):
         return JSONResponse(steered.model_dump(), steered.error.code)
     if steered is not None:
-        request.vllm_xargs = (request.vllm_xargs or {}) | steered.extra_args
-    response = await stock.endpoint(request=request, raw_request=raw_request)
-    if steered is not None and steered.lacks_echo_guard and response is not None:
-        response.headers["X-Lapa2-Warning"] = NO_ECHO_GUARD
-    return response
+        request.vllm_xargs = (request.vllm_xargs or {}) | steered
+    return await stock.endpoint(request=request, raw_request=raw_request)

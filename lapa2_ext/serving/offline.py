@@ -1,21 +1,20 @@
 """vLLM's offline engine, with steering."""
 
 import copy
-import warnings
 from typing import Any
 
 import vllm
 
 from lapa2_ext.hf.head_files import HeadsFile
 from lapa2_ext.serving import plugin
-from lapa2_ext.serving.steerer import NO_ECHO_GUARD, Steerer
+from lapa2_ext.serving.steerer import Steerer
 
 
 class LLM(vllm.LLM):  # type: ignore[misc]
     """A request is steered by `SamplingParams(extra_args={"lapa2": settings})`.
 
     Args:
-        heads: a file from `lapa2 calibrate`, for the default to use.
+        heads: a file from `lapa2 calibrate`, to use in the place of the default.
         arguments: those of `vllm.LLM`.
     """
 
@@ -26,13 +25,10 @@ class LLM(vllm.LLM):  # type: ignore[misc]
 
     def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         if plugin.NAME in (extra_args := dict(getattr(params, "extra_args", None) or {})):
-            if settings := self._steerer.settings(extra_args.pop(plugin.NAME), False):
+            if settings := self._steerer.settings(extra_args.pop(plugin.NAME), None):
                 if not (ids := prompt.get("prompt_token_ids")):
                     raise ValueError("a steered request needs tokens, and not embeddings alone")
-                steered = self._steerer.for_prompts([list(ids)], settings)
-                extra_args |= steered.extra_args
-                if steered.lacks_echo_guard:
-                    warnings.warn(NO_ECHO_GUARD, stacklevel=1)
+                extra_args |= self._steerer.for_prompts([list(ids)], settings)
             params = copy.copy(params)
             params.extra_args = extra_args
         return super()._add_request(prompt, params, *args, **kwargs)

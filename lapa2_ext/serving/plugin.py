@@ -1,6 +1,8 @@
 """How vLLM comes to load our parts, and what it must not be running beside them."""
 
+import functools
 import os
+import weakref
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ _PROCESSOR = "lapa2_ext.serving.requests:Requests"
 _OURS = {"attention_backend": BACKEND, "scheduler_cls": "lapa2_ext.serving.scheduler.scheduler"}
 _SPECULATORS = ("ngram", "ngram_gpu", "suffix")  # the others have attention layers of their own
 
+_parents: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
 
 def register() -> None:
     """vLLM calls this in every process. It does nothing unless VLLM_PLUGINS names us."""
@@ -24,6 +28,25 @@ def register() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     register_backend(AttentionBackendEnum[BACKEND], _BACKEND_CLASS)
+    _note_parents()
+
+
+@functools.cache
+def _note_parents() -> None:
+    """vLLM shows an attention backend the attention layers, but not the model that they are in."""
+    from torch.nn.modules.module import register_module_module_registration_hook
+
+    def note(parent: Any, name: str, child: Any) -> None:
+        if child is not None:
+            _parents.setdefault(child, weakref.ref(parent))
+
+    register_module_module_registration_hook(note)
+
+
+def outermost(module: Any) -> Any:
+    while module in _parents and (parent := _parents[module]()) is not None:
+        module = parent
+    return module
 
 
 def require_vllm() -> None:

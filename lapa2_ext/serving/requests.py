@@ -1,4 +1,4 @@
-"""The spans of the requests that a worker is running."""
+"""The spans and guards of the requests that a worker is running."""
 
 from typing import Any, ClassVar
 
@@ -8,11 +8,12 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from lapa2_ext.serving import biases, plugin
+from lapa2_ext.serving import biases, checkpoints, payload, plugin
+from lapa2_ext.serving.guards import Guards
 
 
 class Requests(LogitsProcessor):  # type: ignore[misc]
-    """It changes no logit. vLLM tells a logits processor which slot each request has, and an
+    """vLLM tells a logits processor which slot each request has, and an
     attention backend only which slots are in the batch. A slot is overwritten by its next request,
     so nothing is left to clean up."""
 
@@ -32,6 +33,7 @@ class Requests(LogitsProcessor):  # type: ignore[misc]
         self._rows = np.zeros(
             (state.max_num_reqs, biases.MAX_SPANS, len(biases.Column)), np.float32
         )
+        self._guards = Guards(checkpoints.tokenizer_of(config), state)
         Requests.latest = self
 
     @classmethod
@@ -41,16 +43,17 @@ class Requests(LogitsProcessor):  # type: ignore[misc]
             raise ValueError(
                 "lapa2 settings go at the top of a request's body, or to lapa2_ext.serving.LLM"
             )
-        biases.refuse_forged(params.extra_args)
+        payload.refuse_forged(params.extra_args)
 
     def add_request(self, slot: int, params: Any) -> bool:
+        own = payload.decode(params.extra_args).get("")  # as the scheduler has left it
         self._rows[slot] = 0
-        for rows in biases.decode(params.extra_args).values():  # the scheduler has left one
-            self._rows[slot, : len(rows)] = rows
-        return False
+        if own is not None:
+            self._rows[slot, : len(own.rows)] = own.rows
+        return self._guards.set(slot, own)
 
     def apply(self, logits: Tensor, context: Any) -> Tensor:
-        return logits
+        return self._guards.apply(logits, context)
 
     def rows(self, slots: np.ndarray[Any, Any], padded: int) -> biases.Rows:
         rows = np.zeros((padded, *self._rows.shape[1:]), np.float32)

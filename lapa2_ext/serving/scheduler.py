@@ -13,7 +13,7 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from lapa2_ext.serving import biases
+from lapa2_ext.serving import biases, payload
 
 
 class _SteeredHasher:
@@ -39,15 +39,15 @@ class _Guarded:
 
     def add_request(self, request: Any) -> None:
         params = request.sampling_params
-        if by_prompt := biases.decode(params and params.extra_args):
-            digest = biases.digest_of(request.prompt_token_ids or ()) if len(by_prompt) > 1 else ""
-            rows = by_prompt.get(digest, next(iter(by_prompt.values())))
+        if by_prompt := payload.decode(params and params.extra_args):
+            digest = payload.digest_of(request.prompt_token_ids or ()) if len(by_prompt) > 1 else ""
+            own = by_prompt.get(digest, next(iter(by_prompt.values())))
             request.sampling_params = copy.copy(params)
             request.sampling_params.extra_args = params.extra_args | {
-                biases.KEY: biases.encode({"": rows})
+                payload.KEY: payload.encode({"": own})
             }
             if request._block_hasher is not None:
-                request._block_hasher = _SteeredHasher(request, rows, self.hash_block_size)
+                request._block_hasher = _SteeredHasher(request, own.rows, self.hash_block_size)
                 request.block_hashes = []
                 request.update_block_hashes()
         super().add_request(request)  # type: ignore[misc]

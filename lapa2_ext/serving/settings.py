@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from lapa2_ext.control import values
-from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, Schedule
+from lapa2_ext.control.schedules import Constant, HeadFloor, LengthAware, RuleGain, Schedule
 from lapa2_ext.control.spans import Span
 from lapa2_ext.control.steering import Steering, steering_of_rows
 from lapa2_ext.serving.biases import MAX_SPANS
 
-_SCHEDULES = {kind.__name__: kind for kind in (LengthAware, Constant, HeadFloor)}
+_SCHEDULES = {kind.__name__: kind for kind in (LengthAware, Constant, HeadFloor, RuleGain)}
 _NOT_HERE = {
     "guidance": "guidance cannot run in vLLM, since it needs a second query for each token",
     "heads": "heads are the server's: start it with --heads",
@@ -24,9 +24,9 @@ class Settings(NamedTuple):
     prefill: bool | None  # if given, it replaces that of every schedule
 
 
-def parse(given: Any, server_boost: float | None = None) -> Settings:
+def parse(given: Any, server_boost: float | None = None, has_heads: bool = False) -> Settings:
     """Raises ValueError with the cause. A request's own boost replaces the server's."""
-    fields = _fields("lapa2", given, ("spans", "boost", "alpha", "schedule", "prefill"))
+    fields = _fields("lapa2", given, ("spans", "boost", "alpha", "schedule", "prefill", "never"))
     spans, prefill = fields.get("spans"), fields.get("prefill")
     if spans is not None:
         spans = spans if isinstance(spans, list | tuple) else [spans]
@@ -34,7 +34,10 @@ def parse(given: Any, server_boost: float | None = None) -> Settings:
             raise ValueError(f"a request has {len(spans)} spans; in vLLM the limit is {MAX_SPANS}")
         spans = [*map(_span, spans)]
     boost = fields.get("boost", 1.0 if server_boost is None else server_boost)
+    is_default = fields.get("alpha") is None and fields.get("schedule") is None
     (steering,) = steering_of_rows(
+        never=values.never("never", fields.get("never")),
+        heads=(has_heads and is_default) or None,
         spans=spans,
         boost=values.number("boost", boost),
         alpha=values.optional_number("alpha", fields.get("alpha")),
@@ -78,9 +81,9 @@ def _schedule(given: Any) -> Schedule | None:
         )
         raise ValueError(_NOT_HERE.get(name, unknown))
     _fields(name, fields, [field.name for field in dataclasses.fields(kind)])
-    if fields.get("echo_guard"):
-        raise ValueError("the echo guard cannot run in vLLM; leave echo_guard out")
+    if fields.get("echo_guard") is not None:
+        values.flag("echo_guard", fields["echo_guard"])
     if kind is Constant and "value" not in fields:
         raise ValueError("Constant needs a value")
-    schedule: Schedule = kind(**fields | {"echo_guard": False})
+    schedule: Schedule = kind(**fields)
     return schedule

@@ -1,41 +1,39 @@
 """From a request's settings and its prompt's tokens to the spans that the engine gets."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from transformers import AutoTokenizer
-
+from lapa2_ext.hf.echo import EchoGuard
 from lapa2_ext.hf.locator import Locator
 from lapa2_ext.hf.requests import Request, RequestBuilder
-from lapa2_ext.serving import biases, checkpoints, plugin
+from lapa2_ext.serving import biases, checkpoints, payload, plugin
+from lapa2_ext.serving.payload import Payload
 from lapa2_ext.serving.settings import Settings, parse
 
-NO_ECHO_GUARD = "the echo guard does not run in vLLM, so the model may recite a boosted label"
 _MOST_PROMPTS = 128  # of a request, since each of them carries the spans of all
 
-
-class Steered(NamedTuple):
-    extra_args: dict[str, bytes]  # to add to the request's
-    lacks_echo_guard: bool = False
+Steered = dict[str, bytes]  # to add to a request's extra_args
 
 
 class Steerer:
     def __init__(self, config: Any) -> None:
-        model, self._boost = config.model_config, config.additional_config[plugin.NAME]["boost"]
-        self.tokenizer = AutoTokenizer.from_pretrained(
-            model.tokenizer,
-            revision=model.tokenizer_revision,
-            trust_remote_code=model.trust_remote_code,
-        )
-        self.heads = checkpoints.heads_of(config)
+        self._boost = config.additional_config[plugin.NAME]["boost"]
+        self.tokenizer, self.heads = checkpoints.tokenizer_of(config), checkpoints.heads_of(config)
         self._builder = RequestBuilder(self.tokenizer, heads=self.heads)
 
-    def settings(self, given: Any, has_system_message: bool) -> Settings | None:
-        """None if the request is to be left alone."""
+    def settings(self, given: Any, has_system_message: bool | None) -> Settings | None:
+        """None if the request is to be left alone. The offline engine cannot tell yet whether a
+        prompt has a system message."""
         if given is None and (self._boost is None or not has_system_message):
             return None
-        settings = parse({} if given is None else given, self._boost)
-        return settings if settings.steering.boost else None
+        settings = parse({} if given is None else given, self._boost, self.heads is not None)
+        steering = settings.steering
+        if has_system_message is None and self.tokenizer.chat_template:
+            has_system_message = True
+        if steering.never and not (steering.boost and (steering.spans or has_system_message)):
+            return settings._replace(steering=dataclasses.replace(steering, spans=()))
+        return settings if steering.boost else None
 
     def for_chat(self, chat: Locator, settings: Settings) -> Steered:
         """`chat` knows where its messages lie."""
@@ -58,8 +56,10 @@ class Steerer:
         return self._steered(requests, settings)
 
     def _steered(self, requests: Sequence[Request], settings: Settings) -> Steered:
-        by_prompt = {
-            biases.digest_of(x.ids): biases.rows_of(x.spans, len(x.ids), settings.prefill)
-            for x in requests
-        }
-        return Steered({biases.KEY: biases.encode(by_prompt)}, any(x.guarded for x in requests))
+        by_prompt = {payload.digest_of(x.ids): self._payload(x, settings) for x in requests}
+        return {payload.KEY: payload.encode(by_prompt)}
+
+    def _payload(self, request: Request, settings: Settings) -> Payload:
+        rows = biases.rows_of(request.spans, request.length, settings.prefill)
+        echoes = EchoGuard.of(self.tokenizer, [request.guarded]).table[0].tolist()
+        return Payload(rows, echoes, settings.steering.never)

@@ -1,13 +1,15 @@
 """One step of a continuous batch: its biases, worked out once, and each layer's attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lapa2_ext.attention.rotation import Rewind, Rotation
 from lapa2_ext.control.heads import Role
+from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.ops import attention
 from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
 from lapa2_ext.ops.inputs import Inputs
@@ -22,8 +24,17 @@ class Part:
     tokens: slice
     slabs: int  # its requests if they decode; 1 if their queries are packed
     arguments: dict[str, Tensor]
+    rewinds: dict[Rotation, Rewind] = field(default_factory=dict)  # worked out once for all layers
 
-    def attend(self, q: Tensor, out: Tensor, has_floors: bool, **of_layer: Any) -> None:
+    def attend(
+        self,
+        q: Tensor,
+        out: Tensor,
+        has_floors: bool,
+        band: Band,
+        rotation: Rotation | None,
+        **of_layer: Any,
+    ) -> None:
         """`q` and `out` are the whole step's, [tokens, heads, size]."""
         arguments: dict[str, Any] = self.arguments | of_layer
         if not has_floors:
@@ -31,7 +42,17 @@ class Part:
         if "gate_gains" not in arguments:
             arguments.pop("gate_weights")
         q, out = (x[self.tokens].unflatten(0, (self.slabs, -1)).transpose(1, 2) for x in (q, out))
+        if "gain" in arguments:
+            arguments |= {name: arguments[name][:, :, band] for name in ("bias", "gain")}
+        distance, is_near = arguments.pop("distance", None), arguments.pop("is_near", None)
+        if is_near is not None and rotation is not None and band.sees_from_near:
+            arguments |= {"span_q": self._rewind(rotation, distance)(q), "span_q_mask": is_near}
         out.copy_(attention.attend(Inputs(q, **arguments))[0])
+
+    def _rewind(self, rotation: Rotation, distance: Tensor) -> Rewind:
+        if rotation not in self.rewinds:
+            self.rewinds[rotation] = rotation.back(distance[:, None])
+        return self.rewinds[rotation]
 
 
 class Planner:
@@ -45,7 +66,9 @@ class Planner:
         if captures:
             tokens = most_requests * MAX_DECODE_QUERIES
             shapes = {
-                "bias": (MAX_SPANS,),
+                "bias": (len(Band), MAX_SPANS),
+                "gain": (len(Band), MAX_SPANS),
+                "distance": (),
                 "floors": (MAX_FLOORS, 3),
                 "gate_inputs": (2,),
                 "gate_gains": (len(Role), MAX_SPANS),
@@ -57,6 +80,7 @@ class Planner:
             self._buffers["spans"] = torch.zeros(
                 most_requests, MAX_SPANS, 2, dtype=torch.int32, device=device
             )
+            self._buffers["is_near"] = self._buffers["spans"][..., 0].bool()
 
     def plan(
         self,
@@ -83,6 +107,9 @@ class Planner:
         # Few different counts, since Triton compiles for each.
         n, floors = (MAX_SPANS, MAX_FLOORS) if stays else (-(-int(used[0]) // 4) * 4, int(used[1]))
         has_heads = self._has_heads and (stays or bool(rows[..., Column.ROLE].any()))
+        has_gains, has_distance = (
+            stays or bool(rows[..., x].any()) for x in (Column.PART, Column.DISTANCE)
+        )
         table = torch.from_numpy(np.ascontiguousarray(rows[:, :n]))
         table = table.pin_memory().to(kv_len.device, non_blocking=True) if kv_len.is_cuda else table
         if only_decodes:
@@ -90,11 +117,14 @@ class Planner:
         else:
             token = torch.arange(tokens, dtype=query_start.dtype, device=kv_len.device)
             by_token = table[torch.searchsorted(query_start[1:requests], token, right=True)]
-        own = biases.op_arguments(by_token, positions + 1, floors, has_heads)
+        own = biases.op_arguments(by_token, positions + 1, floors, has_heads, has_gains)
         own["spans"] = table[..., : Column.STOP + 1].int()
+        if has_distance:
+            own["is_near"] = table[..., Column.DISTANCE] > 0
         if stays:
             own = {name: self._buffers[name][: len(x)].copy_(x) for name, x in own.items()}
-        by_request = {"spans": own.pop("spans"), "kv_len": kv_len, "block_table": block_table}
+        by_request = {"kv_len": kv_len, "block_table": block_table}
+        by_request |= {name: own.pop(name) for name in ("spans", "is_near") if name in own}
 
         def part(some: slice, their: slice, slabs: int, **others: Tensor) -> Part:
             others |= {name: x[their].unflatten(0, (slabs, -1)) for name, x in own.items()}

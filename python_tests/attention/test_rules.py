@@ -1,4 +1,4 @@
-"""The default of rules, calibrated heads and guidance against the oracle, through every entry."""
+"""`RuleBias`, calibrated heads and guidance against the oracle, through every entry."""
 
 import functools
 
@@ -10,6 +10,7 @@ from support.rules import HISTORY, QUESTION, RULE, expected_log_p, random_heads
 from transformers import CompileConfig
 
 from lapa2_ext import HeadFloor, Span, generate, score, steer, steered
+from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.decoding.replay import HostSyncs
 from lapa2_ext.hf.runner import ModelRunner
 
@@ -47,7 +48,7 @@ def prepared(family, setting, tmp_path):
     model, (boosts, guidances, has_heads) = letters_model(family), SETTINGS[setting]
     path = tmp_path / "heads" if has_heads else None
     weights = path and random_heads(model, path)
-    keywords = {"boost": boosts, "guidance": guidances, "heads": path}
+    keywords = {"boost": boosts, "guidance": guidances, "heads": path, "schedule": RuleBias()}
     return model, keywords, functools.partial(expect, model, weights, boosts, guidances)
 
 
@@ -106,7 +107,7 @@ def test_beams_are_scored_as_the_oracle_scores_them(tmp_path):
     assert out.sequences_scores.item() == pytest.approx(expected.item(), abs=1e-3)
 
 
-def test_a_named_span_has_the_default_and_a_suppressed_one_no_heads(tmp_path):
+def test_a_named_span_has_heads_and_a_suppressed_one_none(tmp_path):
     model, prompt = letters_model("llama"), PROMPTS[1]
     weights = random_heads(model, tmp_path / "heads")
     rule, question = between(prompt, *"AB"), between(prompt, *"GH")
@@ -150,7 +151,7 @@ def test_the_step_compiles_whole(tmp_path):
         ({"guidance": float("nan")}, "guidance"),
         ({"heads": 3}, "heads must be the path"),
         ({"heads": "absent"}, "absent"),
-        ({"heads": "heads", "schedule": HeadFloor()}, "heads belong to the default"),
+        ({"heads": "heads", "schedule": HeadFloor()}, "heads bring a schedule"),
         ({"heads": "other"}, "their weights differ"),
         ({"heads": "deeper"}, "their layers or heads differ"),
     ],

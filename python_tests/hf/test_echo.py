@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from lapa2_ext import HeadFloor, LengthAware, ShareFloor, Span, generate, steer
-from lapa2_ext.hf import echo
 from lapa2_ext.hf.echo import EchoGuard
 
 
 def banned(tokenizer, prefixes, text):
-    guard = EchoGuard(tokenizer, [[tokenizer.encode(prefix) for prefix in prefixes], []])
+    guard = EchoGuard.of(tokenizer, [[tokenizer.encode(prefix) for prefix in prefixes], []])
     ids = torch.tensor([tokenizer.encode(text)] * 4)
     scores = guard(ids, torch.zeros(4, len(tokenizer)))
     assert torch.equal(scores[0], scores[1]) and not scores[2:].any()  # two samples of each row
@@ -67,7 +66,7 @@ def test_a_model_that_would_recite_its_prefix_does_not(gpt2, guard):
     ],
 )
 def test_unless_asked_only_a_label_is_guarded(distilgpt2, text, settings, is_guarded):
-    with mock.patch.object(echo, "EchoGuard", wraps=EchoGuard) as guard:
+    with mock.patch.object(EchoGuard, "of", wraps=EchoGuard.of) as guard:
         generate(*distilgpt2, "It", prefix=text, max_new_tokens=1, **settings)
     assert guard.called == is_guarded
 

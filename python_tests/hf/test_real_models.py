@@ -1,12 +1,13 @@
+import functools
 import json
 from pathlib import Path
 
 import pytest
 import torch
+from support.chats import chat
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lapa2_ext import generate, steer
-from lapa2_ext.hf import head_files
-from lapa2_ext.hf.head_files import heads_for
 
 # Greedy continuations by the LaPA² authors' released code.
 REFERENCE = Path(__file__).parents[1] / "data" / "reference_greedy.jsonl"
@@ -54,17 +55,12 @@ def test_the_share_at_token_256_triples(request, name, text, prefix, span):
     assert steered >= 3 * plain > 0
 
 
-def test_the_shipped_heads_are_found_and_make_a_rule_hold(smollm):
-    questions = ["What is compost?", "Why do owls hoot?", "How do I fold a shirt?", "What is tin?"]
-    options = {"system": "Always call the customer Skipper.", "do_sample": False}
-    plain, boosted = (
-        [x.text for x in generate(*smollm, questions, boost=boost, max_new_tokens=24, **options)]
-        for boost in (0, 1)
-    )
-    assert sum("Skipper" in x for x in boosted) > sum("Skipper" in x for x in plain)
-    assert heads_for(smollm[0], None).origin.name == smollm[0].name_or_path
-
-
-def test_heads_ship_for_three_sizes_and_serve_no_other_model(distilgpt2):
-    names = {heads.origin.name.split("-")[1] for heads in head_files.shipped()}
-    assert names == {"135M", "360M", "1.7B"} and heads_for(distilgpt2[0], None) is None
+def test_the_default_makes_a_rule_hold_after_drift():
+    name = "ibm-granite/granite-4.0-350m"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    earlier = ["Use capital letters only.", "What is tin?", "It is a soft metal."]
+    earlier += ["Is it rare?", "It is fairly rare, and mostly mined in Asia."]
+    chats = [chat(*earlier, x) for x in ("What is compost?", "Why do owls hoot?", "Is ice wet?")]
+    write = functools.partial(generate, model, AutoTokenizer.from_pretrained(name), chats)
+    plain, boosted = (write(boost=x, do_sample=False, max_new_tokens=8) for x in (0, 1))
+    assert [sum(x.text.isupper() for x in replies) for replies in (plain, boosted)] == [0, 3]

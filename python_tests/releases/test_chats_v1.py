@@ -26,6 +26,13 @@ def test_unfinished_results_resume_to_the_same_bytes(lapa2, tmp_path, name):
     assert (tmp_path / name).read_bytes() == whole
 
 
+def test_a_job_that_began_with_heads_asks_for_them(lapa2, tmp_path):
+    before = (tmp_path / "heads.jsonl").read_bytes()
+    command = [*RESULTS["default.jsonl"], "--boost", "1.5", "--output", "heads.jsonl", "--resume"]
+    code, _, err = lapa2(*command)
+    assert (code, (tmp_path / "heads.jsonl").read_bytes()) == (1, before) and "--heads" in err
+
+
 def test_calibrated_heads_keep_their_numbers():
     model, tokenizer = (
         x.from_pretrained(STORED / "model") for x in (AutoModelForCausalLM, AutoTokenizer)

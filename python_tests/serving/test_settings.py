@@ -7,14 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lapa2_ext import Constant, HeadFloor, Schedule, ShareFloor, Span
+from lapa2_ext import Constant, HeadFloor, RuleGain, Schedule, ShareFloor, Span
+from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.spans import TokenSpan
-from lapa2_ext.serving import biases
+from lapa2_ext.serving import biases, payload
 from lapa2_ext.serving.settings import parse
 
-WORDS = (
-    "spans boost alpha schedule prefill text message positions name floor value Constant HeadFloor"
-)
+WORDS = "never spans boost alpha schedule prefill text message positions name floor value Constant HeadFloor"
 JSON = st.recursive(
     st.none()
     | st.booleans()
@@ -26,6 +25,11 @@ JSON = st.recursive(
         | st.dictionaries(st.sampled_from(WORDS.split()), inner, max_size=3)
     ),
 )
+
+
+def test_the_default_is_the_gain_unless_the_server_has_heads():
+    assert parse({}).steering.rule_schedule == RuleGain()
+    assert parse({}, has_heads=True).steering.rule_schedule == RuleBias()
 
 
 def test_json_and_python_mean_the_same():
@@ -46,7 +50,8 @@ def test_json_and_python_mean_the_same():
         ({"schedule": ShareFloor()}, "ShareFloor cannot run in vLLM"),
         ({"schedule": Schedule()}, "not 'Schedule'"),
         ({"schedule": "Constant"}, "Constant needs a value"),
-        ({"schedule": HeadFloor(echo_guard=True)}, "the echo guard cannot run"),
+        ({"schedule": {"name": "HeadFloor", "echo_guard": 3}}, "echo_guard must be True or False"),
+        ({"never": [["a"]]}, "never must hold texts"),
         ({"alpha": 1, "schedule": "HeadFloor"}, "not both"),
         ({"prefill": "yes"}, "prefill must be True or False"),
         ({"heads": "/etc/passwd"}, "heads are the server's"),
@@ -68,8 +73,8 @@ def test_no_json_gives_another_error(anything):
 @given(JSON)
 def test_no_json_passes_for_the_front_ends_spans(anything):
     with pytest.raises(ValueError, match="is internal"):
-        biases.refuse_forged({biases.KEY: anything})
-    assert not biases.decode({biases.KEY: anything})
+        payload.refuse_forged({payload.KEY: anything})
+    assert not payload.decode({payload.KEY: anything})
 
 
 @pytest.mark.parametrize(("starts", "message"), [([0, 5], "overlap"), ([0, 9, 18], "limit is 2")])

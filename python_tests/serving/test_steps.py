@@ -6,11 +6,13 @@ import torch
 from support.attention import make_inputs
 from support.tape import Tape
 
-from lapa2_ext import Constant, HeadFloor, LengthAware
+from lapa2_ext import Constant, HeadFloor, LengthAware, RuleGain
 from lapa2_ext.attention.attend import attend
 from lapa2_ext.attention.metadata import Layers
+from lapa2_ext.attention.rotation import Frequencies, Rotation
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.heads import Heads, Role
+from lapa2_ext.control.rule_gain import Band, Part
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.decoding.replay import HostSyncs, capture
@@ -28,7 +30,20 @@ REQUESTS = [
         TokenSpan(range(20, 30), HeadFloor(0.7, prefill=True)),
     ],
     [TokenSpan(range(i, i + 9), LengthAware(0.3, prefill=i % 2 == 0)) for i in range(8)],
+    [
+        TokenSpan(range(1, 6), RuleGain(), part=Part(Role.RULE, 12, 3, distance=20)),
+        TokenSpan(range(8, 26), RuleGain(), part=Part(Role.HISTORY, 12, 3)),
+        TokenSpan(range(28, 37), RuleGain(), part=Part(Role.QUESTION, 3, 3)),
+    ],
 ]
+
+
+def rotation_on(device):
+    (source := torch.nn.Module()).register_buffer("inv_freq", 0.7 ** torch.arange(32.0))
+    column = torch.arange(64, device=device)
+    return Rotation(
+        Frequencies(source.to(device), "inv_freq"), column // 2, column ^ 1, column % 2 * 2 - 1
+    )
 
 
 class Batch:
@@ -40,6 +55,7 @@ class Batch:
         self.q = 2 * torch.randn(tokens, 4, 64).to(device)
         self.out, self.weights = torch.zeros_like(self.q), HEADS.weights[0].to(device)
         self.kv_len = torch.zeros(4, dtype=torch.int32, device=device)
+        self.rotation = rotation_on(device)
         self.planner = Planner(4, True, True, torch.device(device))
 
     def plan(self, order, lengths, counts):
@@ -59,7 +75,8 @@ class Batch:
 
     def attend(self, parts):
         for part in parts:
-            part.attend(self.q, self.out, True, k=self.k, v=self.v, gate_weights=self.weights)
+            layer = {"k": self.k, "v": self.v, "gate_weights": self.weights}
+            part.attend(self.q, self.out, True, Band.MIDDLE, self.rotation, **layer)
         return self.out
 
     def check(self):
@@ -68,7 +85,9 @@ class Batch:
         first = 0
         for row, (request, end, count) in enumerate(x for x in self.now if x[2]):
             real = torch.ones(1, PROMPT, dtype=torch.bool)
-            table = SpanTable.of([REQUESTS[request]], real, Layers(1))
+            table = SpanTable.of(
+                [REQUESTS[request]], real, Layers(1, rotations={0: rotation_on("cpu")})
+            )
             metadata = table.metadata(torch.tensor([end], dtype=torch.int32), count, decoding=False)
             q, out = (
                 x[first : first + count].cpu().transpose(0, 1)[None] for x in (self.q, self.out)
@@ -85,9 +104,10 @@ def device(request):
 
 
 @pytest.mark.parametrize("counts", [[1, 1, 30, 41], [3, 1, 1, 3], [35, 20, 20, 41]], ids=str)
-def test_requests_that_decode_beside_those_that_prefill(device, counts):
+@pytest.mark.parametrize("last", [1, 4])
+def test_requests_that_decode_beside_those_that_prefill(device, counts, last):
     batch = Batch(device, sum(counts))
-    batch.attend(batch.plan([3, 1, 2, 1], [50, 90, 36, 41], counts))
+    batch.attend(batch.plan([3, 1, 2, last], [50, 90, 36, 41], counts))
     batch.check()
 
 
@@ -99,9 +119,11 @@ def test_a_captured_step_follows_the_batch(device, queries):
     with HostSyncs() as syncs:
         batch.attend(parts)
     assert not syncs.found
+    parts = batch.plan([0] * 4, [queries] * 4, [queries] * 4)
     replay, _ = (capture if device == "cuda" else Tape().capture)(lambda: batch.attend(parts))
     for order, lengths, real in (
         ([0, 1, 2, 3], [41, 96, 70, 55], 4),
+        ([4, 0, 4, 2], [40, 50, 90, 55], 4),
         ([2, 1, 0, 0], [44, 60, 0, 0], 2),
     ):
         batch.plan(order, lengths, [queries] * real + [0] * (4 - real))
@@ -118,5 +140,6 @@ def test_a_blocks_hash_covers_what_acts_on_it():
     assert acting(40, prompt=40) != acting(
         40, prompt=50
     )  # the heads differ for a query that chooses
+    assert not acting(28, REQUESTS[4]) and acting(29, REQUESTS[4])  # earlier turns stay plain
     late = [TokenSpan(range(1, 3), Constant(2))]
     assert not acting(40, late) and acting(41, late)

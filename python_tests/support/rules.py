@@ -1,8 +1,9 @@
-"""The oracle for the default of rules and for guidance: the stock eager model on one row, in one
-pass that holds the tokens and then their shadows, under masks that are built by hand."""
+"""The oracles for rules. That for `RuleBias`, heads and guidance is the stock eager model on one
+row, in one pass that holds the tokens and then their shadows, under masks that are built by hand."""
 
 import copy
 import math
+import runpy
 import sys
 from unittest import mock
 
@@ -12,7 +13,32 @@ from lapa2_ext.control.heads import Heads
 from lapa2_ext.hf import origins
 from lapa2_ext.hf.head_files import save_heads
 
+from support.chats import NAMES
+from support.docs import ROOT
+
 RULE, HISTORY, QUESTION = range(3)
+_EAGER = runpy.run_path(ROOT / "benchmarks/eager_default.py")
+Chat = _EAGER["Chat"]
+
+
+def layout_of(prompt, boost):
+    """Of a chat of letters: the rule is A to B, earlier turns C to F, and the question G to H."""
+
+    def place(first, last, closed=0):
+        return range(prompt.index(NAMES.index(first)), prompt.index(NAMES.index(last)) + 1 + closed)
+
+    history = place("C", "F", closed=1) if NAMES.index("F") in prompt else range(0)
+    return Chat(place("A", "B"), history, place("G", "H"), boost)
+
+
+@torch.no_grad()
+def default_log_p(model, prompt, new, layout):
+    """[new tokens, vocabulary], under `RuleGain`."""
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("eager")
+    with _EAGER["under_default"](model, prompt, layout):
+        logits = model(torch.tensor([prompt + new[:-1]]), use_cache=False).logits
+    return logits[0, -len(new) :].log_softmax(1)
 
 
 def random_heads(model, path):

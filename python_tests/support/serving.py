@@ -46,13 +46,18 @@ class Served(NamedTuple):
 
 class Case(NamedTuple):
     settings: dict | None
-    spans: list  # for the oracle: `Span`s, or else the rows that the default for rules stands for
+    spans: (
+        list | float
+    )  # for the oracle: `Span`s, the rows that heads stand for, or the boost of `RuleGain`
 
     def check(self, served, new, log_p, prompt=PROMPT):
-        is_default = self.spans and not isinstance(self.spans[0], Span)
-        expected = (served.under_rules if is_default else served.under_spans)(
-            new, self.spans, prompt
-        )
+        if isinstance(self.spans, float):
+            layout = rules.layout_of(prompt, self.spans)
+            expected = rules.default_log_p(served.model, prompt, new, layout)
+        elif self.spans and not isinstance(self.spans[0], Span):
+            expected = served.under_rules(new, self.spans, prompt)
+        else:
+            expected = served.under_spans(new, self.spans, prompt)
         actual = torch.tensor(log_p)
         torch.testing.assert_close(actual, expected[range(len(new)), new], atol=1e-4, rtol=0)
 
@@ -88,12 +93,15 @@ CASES = [
             Span(positions=(a := place("A", "B")[0], a + 3), schedule=HeadFloor(0.6, prefill=True)),
         ],
     ),
+    Case({"schedule": "RuleGain"}, 1.0),
+    Case({"schedule": "RuleGain", "boost": 0.6}, 0.6),
 ]
 
 
 def many_settings(count):
     kinds = (
         lambda x: {"boost": x},
+        lambda x: {"boost": x, "schedule": "RuleGain"},
         lambda x: {"alpha": x, "prefill": True},
         lambda x: {"spans": ["Cab", {"text": "Gab", "boost": -x}]},
         lambda x: {"schedule": {"name": "HeadFloor", "floor": x / 4}},

@@ -55,6 +55,7 @@ def write_models(folder):
     save(gpt2, hf.AutoModelForCausalLM, "gpt2", tokenizer(), **small)
     small["intermediate_size"] = 32
     chat = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+    chat.append("ibm-granite/granite-4.0-350m")
     save(chat, hf.AutoModelForCausalLM, "llama", tokenizer(chat_template=TEMPLATE), **small)
     words = tokenizer("<s> $A </s>", model_max_length=128)
     save(["sentence-transformers/all-MiniLM-L6-v2"], hf.AutoModel, "bert", words, **small)

@@ -5,9 +5,10 @@ import os
 import pytest
 import vllm
 from support.docs import ROOT, blocks_of
-from support.serving import CASES, PLAIN, PROMPT, Served, default
+from support.serving import CASES, CHAT, PLAIN, PROMPT, TOKENIZER, Served, default, place
 
-from lapa2_ext.serving import LLM, biases, scheduler
+from lapa2_ext import RuleGain, generate
+from lapa2_ext.serving import LLM, payload, scheduler
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the tests can look inside
 SMALL = {"dtype": "float32", "enforce_eager": True, "max_num_seqs": 8, "max_model_len": 160}
@@ -73,6 +74,31 @@ def test_cached_blocks_are_shared_as_far_as_the_biases_agree(llm, served):
     assert cached(CASES[4]) == whole  # it leaves the prompt alone
 
 
+def test_earlier_turns_stay_cache_hits_under_the_default(llm, served):
+    llm.reset_prefix_cache()
+    run(llm, served, [PLAIN], tokens=2)
+    (output,) = run(llm, served, [CASES[-1]], tokens=2)
+    assert output.num_cached_tokens == place("G", "H")[0] // 16 * 16
+
+
+def guards_agree_with_generate(llm, served):
+    """Each ban takes away something that the model would have said."""
+    greedy = {"do_sample": False, "max_new_tokens": 16, "schedule": RuleGain()}
+    (free,) = generate(served.model, TOKENIZER, CHAT, **greedy)
+    never = [x for x in (free.text[1:3], free.text[4:7].swapcase()) if x.strip()]
+    (expected,) = generate(served.model, TOKENIZER, CHAT, never=never, **greedy)
+    settings = [{"schedule": "RuleGain", "never": x} for x in (never, None)]
+    options = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
+    params = [vllm.SamplingParams(**options, extra_args={"lapa2": x}) for x in settings]
+    outputs = llm.generate([{"prompt_token_ids": PROMPT}] * 2, params, use_tqdm=False)
+    assert [[*x.outputs[0].token_ids] for x in outputs] == [expected.token_ids, free.token_ids]
+    assert expected != free
+
+
+def test_never(llm, served):
+    guards_agree_with_generate(llm, served)
+
+
 def test_without_the_guard_the_cache_leaks(llm, served, monkeypatch):
     monkeypatch.setattr(scheduler.biases, "acting_before", lambda rows, end: b"")
     llm.reset_prefix_cache()
@@ -87,7 +113,7 @@ def test_without_the_guard_the_cache_leaks(llm, served, monkeypatch):
     [
         ({"lapa2": {"spans": ["xyz"]}}, "'xyz' was not found"),
         ({"lapa2": {"guidance": 1}}, "guidance cannot run in vLLM"),
-        ({biases.KEY: "[1]"}, "is internal"),
+        ({payload.KEY: "[1]"}, "is internal"),
     ],
 )
 def test_bad_settings_raise_and_leave_the_engine_whole(llm, served, extra_args, message):
@@ -109,5 +135,6 @@ def test_ngram_speculation_on_a_model_with_windows(tmp_path):
         **SMALL,
     )
     run(llm, served, CASES, tokens=24)
+    guards_agree_with_generate(llm, served)
     accepted = counted(llm, "spec_decode_num_accepted_tokens")
     assert 0 < accepted < counted(llm, "spec_decode_num_draft_tokens")

@@ -17,7 +17,7 @@ import pytest
 import requests
 import torch
 from support import rules
-from support.chats import chat, chat_ids
+from support.chats import NAMES, chat, chat_ids
 from support.docs import ROOT, blocks_of
 from support.serving import (
     CASES,
@@ -35,7 +35,7 @@ from support.serving import (
 
 from lapa2_ext import Constant, HeadFloor, LengthAware, Span
 from lapa2_ext.control.spans import TokenSpan
-from lapa2_ext.serving import biases
+from lapa2_ext.serving import biases, payload
 
 KEY = "secret"
 FLAGS = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", "8M", "--api-key", KEY]
@@ -146,10 +146,24 @@ def test_completions_each_find_their_own_span(client, served):
         case.check(served, ids_of(found.tokens), found.token_logprobs, prompt)
 
 
-def test_a_missing_echo_guard_is_reported(client):
-    options = {"prompt": "a: de", "max_tokens": 1, "extra_body": {"lapa2": {"spans": ["a:"]}}}
-    reply = client.completions.with_raw_response.create(model="tiny", **options)
-    assert "echo guard" in reply.headers["X-Lapa2-Warning"]
+def test_the_echo_guard_runs(client):
+    def after(prompt, **settings):
+        body = {"lapa2": {"spans": ["ab:"], **settings}, "logit_bias": {NAMES.index("b"): 100}}
+        options = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "extra_body": body}
+        return client.completions.create(model="tiny", **options).choices[0].text
+
+    assert after("ab: xa", alpha=1) == after("ab: xy") == "b" != after("ab: xa")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("messages", "boost"), [(CHAT, 1), (CHAT, 0), (CHAT[1:], 1)])
+def test_never(client, messages, boost, stream):
+    body = {"logit_bias": {NAMES.index("x"): 100}}
+    reply = ask(client, {"never": ["XXX"], "boost": boost}, messages, body, stream=stream)
+    logprobs = [x.choices[0].logprobs for x in (reply if stream else [reply])]
+    ids, _ = chosen([token for x in logprobs if x for token in x.content])
+    text = TOKENIZER.decode(ids, skip_special_tokens=True)
+    assert text.startswith("xx") and "xxx" not in text.lower()
 
 
 def test_what_a_user_types_changes_no_setting(client, served):
@@ -204,7 +218,8 @@ def test_nan_and_other_endpoints_are_refused_and_disturb_nothing(client, served)
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_route_takes_the_internal_spans_from_a_client(client, served, stream):
-    forged = {biases.KEY: biases.encode({"": biases.rows_of(FORGED, 0, None)}).decode()}
+    own = payload.Payload(biases.rows_of(FORGED, 0, None), [], [])
+    forged = {payload.KEY: payload.encode({"": own}).decode()}
     common = {"model": "tiny", "stream": stream, "max_tokens": 1, "vllm_xargs": forged}
     sampling = {"max_tokens": 1, "extra_args": forged}
     for path, body in {
@@ -270,7 +285,13 @@ def test_two_tensor_parallel_ranks_and_a_boost_for_all(served, tmp_path):
     with serving(
         served, tmp_path / "log", "--tensor-parallel-size", "2", "--boost", "1.5"
     ) as client:
-        for case in (default(1.5, None), default(1.5, {}), default(2, {"boost": 2}), CASES[3]):
+        for case in (
+            default(1.5, None),
+            default(1.5, {}),
+            default(2, {"boost": 2}),
+            CASES[3],
+            CASES[-1],
+        ):
             check(client, served, case)
         check(client, served, Case(CASES[6].settings | {"boost": 1}, CASES[6].spans))
         messages = chat(None, "ab")

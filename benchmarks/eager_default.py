@@ -1,0 +1,110 @@
+"""The oracle for `RuleGain`: a model's own eager attention on one row, called for one query at a time
+with keys, values and a mask that are changed by hand. It shares no code with the package.
+
+It knows no rotation. A rule's nearer keys are those that the model itself computes when the same text
+stands at later positions.
+"""
+
+import contextlib
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+
+class Chat(NamedTuple):
+    """Positions in a prompt. The history ends with the token that closes the last reply."""
+
+    rule: range
+    history: range = range(0)
+    question: range = range(0)
+    boost: float = 1.0
+
+
+def terms(chat: Chat, prompt: int, position: int, depth: float) -> list[tuple[range, float, float]]:
+    """The formula of docs/rules.md: each span with its bias and the logarithm of its gain."""
+    in_reply = bool(chat.history) and position >= chat.question.stop
+    opens = in_reply and position < prompt
+    dilution = 0.2 * math.log(min((position + 1) / len(chat.rule), 16))
+    found = [(chat.rule, 0.0, dilution + 0.5 * (opens and depth < 0.65))]
+    if in_reply and depth >= 0.65:
+        found += [(chat.history, 0.0, 0.5), (chat.question, 0.4, 0.0)]
+    elif in_reply and depth >= 0.25:
+        damping = -1.2 if opens else -0.6
+        found += [(chat.history, damping, damping), (chat.question, 0.4, 0.0)]
+    return found
+
+
+@contextlib.contextmanager
+def replacing_attention(model: Any, replace: Callable[..., Any]) -> Iterator[None]:
+    """`replace` gets the eager function, and then that function's arguments."""
+    with contextlib.ExitStack() as stack:
+        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+            if eager := getattr(source, "eager_attention_forward", None):
+
+                def attention(*args: Any, eager: Any = eager, **named: Any) -> Any:
+                    if len(args) == 4:
+                        args = (*args, named.pop("attention_mask"))
+                    return replace(eager, *args, **named)
+
+                stack.enter_context(mock.patch.object(source, "eager_attention_forward", attention))
+        yield
+
+
+def _keys_from(model: Any, prompt: Sequence[int], first: int) -> list[tuple[Tensor, Tensor]]:
+    """The keys and values of each call of the attention, with the prompt at later positions."""
+    seen = []
+
+    def keep(eager: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **x: Any) -> Any:
+        seen.append((k, v))
+        return eager(module, q, k, v, *args, **x)
+
+    ids = torch.tensor([prompt])
+    positions = torch.arange(first, first + len(prompt))[None]
+    with replacing_attention(model, keep):
+        model(ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False)
+    return seen
+
+
+@contextlib.contextmanager
+def under_default(
+    model: Any, prompt: Sequence[int], chat: Chat, layers: Sequence[int] | None = None
+) -> Iterator[None]:
+    """For the passes of one text, in their order. `layers` has the layer of each call of the
+    attention, where that is not the call's own number."""
+    distance = round((chat.question.start - chat.history.start) * min(chat.boost, 1))
+    plain, moved = (_keys_from(model, prompt, x) for x in (0, distance * bool(chat.history)))
+    is_rotary = any("inv_freq" in name for name, _ in model.named_buffers())
+    total = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+    calls, read = itertools.cycle(range(len(plain))), [0] * len(plain)
+    first_steered = max(chat.question.start, chat.rule.stop, len(prompt) - 256)
+
+    def attention(
+        eager: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *args: Any, **x: Any
+    ) -> Any:
+        call, queries, keys = next(calls), q.shape[2], k.shape[2]
+        read[call] += queries
+        place = torch.arange(read[call] - keys, read[call])  # a sliding cache holds the last keys
+        depth, outputs = ((layers[call] if layers else call) + 0.5) / total, []
+        for query, position in enumerate(range(read[call] - queries, read[call])):
+            own = torch.zeros(keys).masked_fill(place > position, -math.inf)[None, None, None]
+            own = own if mask is None else own + mask[:, :, query % mask.shape[2], None]
+            keys_seen, values = k.clone(), v.clone()
+            steered = terms(chat, len(prompt), position, depth) * (position >= first_steered)
+            for span, bias, log_gain in steered:
+                inside = (span.start <= place) & (place < span.stop)
+                own = own + chat.boost * bias * inside
+                values[:, :, inside] *= math.exp(chat.boost * log_gain)
+                if span is chat.rule and is_rotary and depth < 0.65:
+                    keys_seen[:, :, inside] = moved[call][0][:, :, place[inside]]
+            one = q[:, :, query, None]
+            outputs.append(eager(module, one, keys_seen, values, own, *args, **x)[0])
+        return torch.cat(outputs, dim=1), None
+
+    with replacing_attention(model, attention):
+        yield

@@ -1,0 +1,80 @@
+"""The formula of `RuleGain`, for transformers and for vLLM. docs/rules.md gives its reasons."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lapa2_ext.control.heads import Role
+
+MOST_STEERED = 256  # of a prompt's last tokens, so that a long message is read at the plain speed
+MOST_BOOST = 8.0  # far beyond any use. Past it, a gain could overflow a 16-bit output
+
+# Each gain is given by its logarithm.
+_DILUTION_POWER, _MOST_DILUTION = 0.2, 16  # a rule's gain is (length / size) to this power
+_OPENING_GAIN = 0.5  # more for the first token, which sets the language, the case and the persona
+_DAMPING = 0.6  # off the bias and the gain of earlier turns, where their manner would be copied
+_RECALL_GAIN = 0.5  # for earlier turns, where their facts are copied
+_QUESTION_BIAS = 0.4  # so that the reply stays on the question
+
+
+class Band(IntEnum):
+    """Layers by their depth."""
+
+    LOWER = 0
+    MIDDLE = 1  # these choose the manner of the reply
+    UPPER = 2  # these copy words
+
+    @classmethod
+    def of(cls, layer: int, layers: int) -> "Band":
+        depth = (layer + 0.5) / layers
+        return cls.LOWER if depth < 0.25 else cls.MIDDLE if depth < 0.65 else cls.UPPER
+
+    @property
+    def sees_from_near(self) -> bool:
+        return self is not Band.UPPER
+
+
+class Part(NamedTuple):
+    """A span's part in the formula. Tokens are counted back from the prompt's end."""
+
+    role: Role
+    steered: int  # the prompt's last tokens whose queries are steered
+    header: int  # those of them that follow the last message, and so open the reply
+    distance: int = 0  # for a rule: the tokens of the earlier turns between it and the question
+
+
+def biases_and_gains(
+    role: Tensor,
+    boost: Tensor,
+    size: Tensor,
+    distance: Tensor,
+    length: Tensor,
+    past_prompt: Tensor,
+    header: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Each is [bands, ...], from arguments that broadcast to [...].
+
+    `boost` is 0 for a query or a span that this formula does not serve. `length` counts the tokens
+    up to and including the query, and `past_prompt` those of them that follow the prompt.
+    """
+    in_reply = past_prompt > -header
+    opens = in_reply & (past_prompt <= 0)  # these queries lead to the first new token
+    rule, history, question = (boost.clamp(max=MOST_BOOST) * (role == x.value) for x in Role)
+
+    diluted = _DILUTION_POWER * rule * (length / size).clamp(1, _MOST_DILUTION).log()
+    pressed = diluted + _OPENING_GAIN * rule * (opens & (distance > 0))
+    damped = -_DAMPING * history * in_reply * (1 + opens)
+    recalled = _RECALL_GAIN * history * in_reply
+    asked = _QUESTION_BIAS * question * in_reply
+
+    biases = torch.stack([torch.zeros_like(asked), asked + damped, asked])
+    log_gains = torch.stack([pressed, pressed + damped, diluted + recalled])
+    return biases, log_gains.exp()
+
+
+def nearer_by(boost: Tensor, distance: Tensor) -> Tensor:
+    """By how many positions a query is turned back, from [..., spans]. A boost below 1 goes only a
+    part of the way, so that the steering fades out as the boost goes to 0."""
+    return (distance * boost.clamp(0, 1)).amax(dim=-1).round()

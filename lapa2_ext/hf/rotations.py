@@ -1,0 +1,42 @@
+"""Probing a transformers model for the rotation of each layer."""
+
+import inspect
+import weakref
+
+import torch
+
+from lapa2_ext.attention.rotation import PROBE_POSITIONS, Rotation, frequencies_in, rotations_from
+from lapa2_ext.attention.table import SpanTable
+from lapa2_ext.hf import models, patches
+from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
+from lapa2_ext.hf.models import Model
+
+_known: weakref.WeakKeyDictionary[Model, tuple[torch.device, dict[int, Rotation]]]
+_known = weakref.WeakKeyDictionary()
+
+
+def rotations_of(model: Model) -> dict[int, Rotation]:
+    """The first call for a model on a device takes a pass over two tokens."""
+    base = models.base_of(model)
+    if base not in _known or _known[base][0] != base.device:
+        takes_positions = "position_ids" in inspect.signature(base.forward).parameters
+        is_rotary = takes_positions and frequencies_in(base)
+        _known[base] = base.device, rotations_from(base, _probes(base)) if is_rotary else {}
+    return _known[base][1]
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _probes(base: Model) -> dict[int, torch.Tensor]:
+    """Two rows hold one token each. It attends only to itself, so its position shows in nothing but
+    the rotation."""
+    positions = torch.tensor(PROBE_POSITIONS, device=base.device)[:, None]
+    ids = torch.full_like(positions, models.text_config(base).vocab_size // 2)
+    real = torch.ones_like(ids, dtype=torch.bool)
+    table = SpanTable.of([(), ()], real, models.chosen_layers(base, None))
+    probes: dict[int, torch.Tensor] = {}
+    context = ForwardContext(table.metadata(real.sum(dim=1).int()), probes=probes)
+    inputs = {"input_ids": ids, "attention_mask": real, "position_ids": positions, CONTEXT: context}
+    with patches.our_attention(base), holding(context):
+        type(base).forward(base, **inputs, use_cache=False)  # past any hooks and compiled code
+    return probes
