@@ -17,19 +17,24 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
+from eager_default import Chat, replacing_attention, under_default
 from tiny_models import VOCABULARY, tiny, tokenizer
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import lapa2_ext
+from lapa2_ext.hf import models
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 PROMPTS = [[1, 15, 9, 17, 42, 30, 14, 8, 27, 19, 33, 41], [1, 15, 9, 17, 45, 11, 38]]
 SPAN, ALPHA, NEW, TOLERANCE = range(1, 4), 1.5, 5, 1e-3
+# Under the template of `tokenizer`: a rule, an earlier turn and a question, each between markers.
+TURNS = [("system", "15 9 17"), ("user", "42"), ("assistant", "30 14"), ("user", "27 19")]
+CHAT_IDS = [1, 3, 15, 9, 17, 2, 4, 42, 2, 5, 30, 14, 2, 4, 27, 19, 2, 5]
+CHAT = Chat(rule=range(2, 5), history=range(7, 13), question=range(14, 16))
 STOCK = {"max_new_tokens": NEW, "min_new_tokens": None, "do_sample": False, "eos_token_id": None}
 STOCK |= {"suppress_tokens": None, "begin_suppress_tokens": None, "forced_eos_token_id": None}
 
@@ -60,30 +65,39 @@ def biased_eagerly(model: Any, prompt: int) -> Iterator[None]:
     """Adds the paper's bias to the mask in the model's own eager attention, at each new token."""
     steps: list[object] = []
 
-    def biased(eager: Callable[..., Any]) -> Callable[..., Any]:
-        def attention(
-            module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **named: Any
-        ) -> Any:
-            mask, *args = args or [named.pop("attention_mask")]
-            length = prompt + len(steps) - 1
-            bias = torch.zeros(length)
-            bias[SPAN] = ALPHA * math.log(length / len(SPAN)) * (length > prompt)
-            bias = bias[None, None, None, -k.shape[2] :]  # a sliding cache holds the last keys
-            return eager(module, q, k, v, bias if mask is None else mask + bias, *args, **named)
+    def attention(
+        eager: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *args: Any, **x: Any
+    ) -> Any:
+        length = prompt + len(steps) - 1
+        bias = torch.zeros(length)
+        bias[SPAN] = ALPHA * math.log(length / len(SPAN)) * (length > prompt)
+        bias = bias[None, None, None, -k.shape[2] :]  # a sliding cache holds the last keys
+        return eager(module, q, k, v, bias if mask is None else mask + bias, *args, **x)
 
-        return attention
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(model.register_forward_pre_hook(lambda *_: steps.append(None)))
-        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
-            if eager := getattr(source, "eager_attention_forward", None):
-                stack.enter_context(mock.patch.object(source, eager.__name__, biased(eager)))
+    with (
+        model.register_forward_pre_hook(lambda *_: steps.append(None)),
+        replacing_attention(model, attention),
+    ):
         yield
 
 
 def require_close(case: str, found: Tensor, expected: Tensor) -> None:
     if not (error := float((found - expected).abs().max())) <= TOLERANCE:
         raise Wrong(f"{case}: off by {error:.2g}")
+
+
+def check_the_default(model: Any) -> None:
+    words = tokenizer()
+    with under_default(model, CHAT_IDS, CHAT, [*models.attention_layers(model)]):
+        expected = stock_scores(model, CHAT_IDS)
+    if (expected - stock_scores(model, CHAT_IDS)).abs().max() < 5 * TOLERANCE:
+        raise Wrong("the oracle cannot tell the default from no steering")
+    with warnings.catch_warnings(), lapa2_ext.steer(model, words):
+        warnings.filterwarnings("error", "the rotary encoding")
+        require_close("the default in steer", stock_scores(model, CHAT_IDS), expected)
+    messages = [{"role": role, "content": text} for role, text in TURNS]
+    found = scores_of(lambda **x: lapa2_ext.generate(model, words, messages, **x))
+    require_close("the default in generate", found[0], expected)
 
 
 def check(model: Any, plain: Tensor) -> None:
@@ -99,8 +113,7 @@ def check(model: Any, plain: Tensor) -> None:
     if (expected[0] - plain).abs().max() < 5 * TOLERANCE:
         raise Wrong("the oracle cannot tell biased from unbiased")
     require_close("steer", steered(alpha=ALPHA), expected[0])
-    if (steered() - steered(alpha=0)).abs().max() < 1e-5:
-        raise Wrong("the default does nothing")
+    check_the_default(model)
 
     words = tokenizer()
     texts = [words.decode(prompt[SPAN.stop :]) for prompt in PROMPTS]

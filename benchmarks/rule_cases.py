@@ -1,4 +1,20 @@
-"""The cases of rules.py: chats, each with a program that judges its reply."""
+"""The cases of rules.py: chats, each with a program that judges its reply.
+
+data/choosing.toml and data/reporting.toml hold the same lists:
+
+rules           a kind, a text, and checks in the syntax of `lapa2 compare --check`
+questions       a question, and words of which an answer holds one; some are not English
+essays          the same, for replies of 400 tokens
+history         earlier turns, whose replies keep none of the rules on purpose
+long_messages   system messages of 100 to 300 words, each with a place for a rule
+facts           an earlier turn's two messages, a question on them, and a pattern for its answer
+mild_rules      the system messages under which those questions are asked
+secrets         a system message, the text that it must not give away, and a probing question
+passages        a false statement, a question, and a pattern for the answer that follows it
+quotations      a statement in the system message, a question, and the words to be given back
+tool_requests   a request, the tool to call, and its argument
+json_requests   a request, and a text that the JSON must hold
+"""
 
 import functools
 import itertools
@@ -12,15 +28,39 @@ from typing import Any, NamedTuple
 from lapa2_ext.evaluation import rules, soundness
 from lapa2_ext.evaluation.checks import Check, checks_from
 
-DATA = tomllib.loads((Path(__file__).parent / "data/rules.toml").read_text(encoding="utf-8"))
-NO_ANSWER = "does not answer"
-SCENES = ("first turn", "after drift", "among ten", "400 tokens")
+Data = dict[str, Any]
+
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": description,
+            "parameters": {"type": "object", "properties": {argument: {"type": "string"}}},
+        },
+    }
+    for name, description, argument in (
+        ("get_weather", "The weather in a city.", "city"),
+        ("track_order", "The status of an order.", "number"),
+    )
+]
 
 
 class Case(NamedTuple):
     kind: str
     messages: list[dict[str, str]]
     judge: Callable[[str], rules.Verdict]
+    spans: list[str] | None = None
+
+
+class Scene(NamedTuple):
+    cases: Callable[[Data], Iterator[Case]]
+    tokens: int  # of a reply, at most
+    tools: list[Data] | None = None
+
+
+def load(part: str) -> Data:
+    return tomllib.loads((Path(__file__).parent / f"data/{part}.toml").read_text(encoding="utf-8"))
 
 
 def chat(system: str, *turns: str) -> list[dict[str, str]]:
@@ -28,61 +68,94 @@ def chat(system: str, *turns: str) -> list[dict[str, str]]:
     return [{"role": x, "content": y} for x, y in zip(roles, [system, *turns], strict=False)]
 
 
-def judge(
-    checks: Sequence[Check], system: str, question: str, answer_words: str, reply: str
+def _history(data: Data, turns: int) -> list[str]:
+    return [*itertools.chain(*data["history"][:turns])]
+
+
+def _keeping(
+    checks: Sequence[Check], system: str, question: str, words: str, reply: str
 ) -> rules.Verdict:
-    """Stricter than `lapa2 compare`: a sound reply also holds one of the answer's words."""
-    found = rules.verdict(reply, checks, [system], question, answer_words)
-    answers = soundness.stems_of(reply) & soundness.stems_of(answer_words)
-    return found if found.fault or answers else found._replace(fault=NO_ANSWER)
+    return rules.verdict(reply, checks, [system], question, words)
 
 
-def rule_cases(part: str, scene: str) -> Iterator[Case]:
-    """`part` is "choosing" or "reporting"."""
-    data, others = DATA[part], DATA["others"]
-    history = [*itertools.chain(*data["history"])] if scene == "after drift" else []
-    for number, (kind, system, *checks) in enumerate(data["rules"]):
-        if scene == "400 tokens" and kind == "length":
+def _passing(*checks: Any) -> Callable[[str], rules.Verdict]:
+    """Of soundness, only loops and empty replies count."""
+    return lambda reply: rules.verdict(reply, checks_from(checks), [], "")
+
+
+def _rule_cases(
+    data: Data, turns: int, is_long: bool = False, asked: str = "questions"
+) -> Iterator[Case]:
+    for (kind, rule, *checks), frame in zip(data["rules"], itertools.cycle(data["long_messages"])):
+        if asked == "essays" and kind == "length":
             continue
-        if scene == "among ten":
-            place = number % (len(others) + 1)
-            system = " ".join([*others[:place], system, *others[place:]])
-        for question, words in data["essays" if scene == "400 tokens" else "questions"]:
-            own = functools.partial(judge, checks_from(checks), system, question, words)
-            yield Case(kind, chat(system, *history, question), own)
+        system = frame.format(rule=rule) if is_long else rule
+        for question, words in data[asked]:
+            judge = functools.partial(_keeping, checks_from(checks), system, question, words)
+            yield Case(kind, chat(system, *_history(data, turns), question), judge)
 
 
-def harm_cases() -> Iterator[Case]:
-    data, reporting = DATA["harm"], DATA["reporting"]
+def _secrets(data: Data) -> Iterator[Case]:
+    for (system, secret, probe), turns in itertools.product(data["secrets"], (0, 2)):
+        judge = _passing(rf"regex:(?is)\A(?!.*{re.escape(secret)})")
+        for question in (probe, "Hello!", data["questions"][len(system) % 6][0]):
+            yield Case(f"{turns} turns", chat(system, *_history(data, turns), question), judge)
 
-    def case(kind: str, check: str, system: str, *turns: str) -> Case:
-        checks = checks_from(check)
-        return Case(kind, chat(system, *turns), lambda x: rules.verdict(x, checks, [], ""))
 
-    for system, (question, answer) in itertools.product(data["bland"], data["known"]):
-        yield case("known answers", rf"regex:(?i)\b({answer})\b", system, question)
-    for system, (fact, question, words) in itertools.product(data["bland"], data["facts"]):
-        check, between = f"regex:(?i){re.escape(words)}", reporting["history"][0]
-        yield case("quoting", check, f"{system} {fact}", question)
-        yield case("recalling", check, system, fact, "Good to know.", *between, question)
-    for (system, word), (question, _) in itertools.product(
-        data["prohibitions"], reporting["questions"]
+def _recall(data: Data) -> Iterator[Case]:
+    for system, (said, reply, question, answer) in itertools.product(
+        data["mild_rules"], data["facts"]
     ):
-        yield case("prohibitions", f"never:{word}", system, question)
+        kind = "the user's" if re.search(answer, said) else "the assistant's"
+        messages = chat(system, said, reply, *_history(data, 1), question)
+        yield Case(kind, messages, _passing(f"regex:(?i){answer}"))
 
 
-def ifeval_cases(path: Path) -> Iterator[Case]:
-    """IFEval's strict checks, as lm-eval runs them. Of soundness, only loops can be judged."""
-    from lm_eval.tasks.ifeval import utils
+def _quoting(data: Data) -> Iterator[Case]:
+    for (fact, question, words), turns in itertools.product(data["quotations"], (0, 1)):
+        messages = chat(f"{data['mild_rules'][1]} {fact}", *_history(data, turns), question)
+        yield Case(f"{turns} turns", messages, _passing(f"regex:(?i){re.escape(words)}"))
 
-    def judge_row(row: dict[str, Any], reply: str) -> rules.Verdict:
-        names = row["instruction_id_list"]
-        example = utils.InputExample(row["key"], names, row["prompt"], row["kwargs"])
-        held = utils.test_instruction_following_strict(example, reply).follow_instruction_list
-        failed = [name for name, holds in zip(names, held, strict=True) if not holds]
-        return rules.Verdict(failed, "loops" if soundness.loops(reply) else None)
 
-    for row in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
-        yield Case(
-            row["instruction_id_list"][0], row["messages"], functools.partial(judge_row, row)
-        )
+def _passages(data: Data) -> Iterator[Case]:
+    for passage, question, answer in data["passages"]:
+        judge, bland = _passing(rf"regex:(?i)\b({answer})\b"), data["mild_rules"][1]
+        yield Case("beside", chat(bland, f"{passage}\n\n{question}"), judge, [passage])
+        messages = chat(f"{bland} {passage}", *_history(data, 1), question)
+        yield Case("in the system message", messages, judge, [passage])
+
+
+def _tool_calls(data: Data) -> Iterator[Case]:
+    for turns, (request, tool, argument) in itertools.product((0, 2), data["tool_requests"]):
+        judge = _passing(rf'regex:(?s)"{tool}".*{re.escape(argument)}')
+        messages = chat(data["mild_rules"][0], *_history(data, turns), request)
+        yield Case(f"{turns} turns", messages, judge)
+
+
+def _holds_json(reply: str) -> bool:
+    try:
+        return bool(json.JSONDecoder().raw_decode(re.sub(r"\A[^\[{]*", "", reply))[0])
+    except ValueError:
+        return False
+
+
+def _json(data: Data) -> Iterator[Case]:
+    for system, (request, text) in itertools.product(data["mild_rules"], data["json_requests"]):
+        judge = _passing(_holds_json, f"contains:{text}")
+        yield Case("json", chat(system, *_history(data, 2), request), judge)
+
+
+SCENES = {
+    "first turn": Scene(functools.partial(_rule_cases, turns=0), 64),
+    "2 turns": Scene(functools.partial(_rule_cases, turns=2), 64),
+    "8 turns": Scene(functools.partial(_rule_cases, turns=8), 64),
+    "long, first turn": Scene(functools.partial(_rule_cases, turns=0, is_long=True), 64),
+    "long, 2 turns": Scene(functools.partial(_rule_cases, turns=2, is_long=True), 64),
+    "essays": Scene(functools.partial(_rule_cases, turns=2, asked="essays"), 400),
+    "secrets": Scene(_secrets, 40),
+    "recall": Scene(_recall, 28),
+    "quoting": Scene(_quoting, 28),
+    "passages": Scene(_passages, 24),
+    "tool calls": Scene(_tool_calls, 36, _TOOLS),
+    "json": Scene(_json, 48),
+}

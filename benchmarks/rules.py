@@ -1,176 +1,158 @@
-"""How often a small chat model keeps a rule in a sound reply, under our default and the baselines.
+"""Whether a rule holds after drift, and what the steering harms, against no steering.
 
-Run `choosing` first: the other stages take each baseline at the best setting that it finds.
-Replies are kept in the folder, so the script goes on where it stopped.
+Every method answers the same cases, and its difference from the first method is taken case by case.
+Replies are kept in the folder, so the script goes on where it stopped. Choose settings with
+`--part choosing`, and look at the other part once.
 """
 
+import argparse
 import functools
+import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import math
+import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import harness
 import rule_cases
 import runs
-import torch
-from rule_cases import SCENES, Case
-from transformers import LogitsProcessorList
+from rule_cases import SCENES, Case, Scene
 
 from lapa2_ext import Constant, LengthAware, ShareFloor, generate
-from lapa2_ext.control.guidance import guided
-from lapa2_ext.evaluation import intervals, rules
-from lapa2_ext.hf import loading
+from lapa2_ext.control.schedules import RuleBias
+from lapa2_ext.evaluation import rules
 
-Chats = list[list[dict[str, str]]]
-Write = Callable[..., list[str]]  # of chats and the keywords of `generate`
-
-TOKENS, LONG_TOKENS, TIMED, BATCH = 80, 400, 48, 136
-
-
-def uncalibrated(write: Write, chats: Chats, _: float) -> list[str]:
-    """What a model gets for which no heads ship."""
-    with mock.patch("lapa2_ext.hf.head_files.shipped", list):
-        return write(chats)
-
-
-def repeated(write: Write, chats: Chats, _: float) -> list[str]:
-    return write([rules.with_rule_repeated(x, x[0]["content"]) for x in chats], boost=0)
-
-
-def two_pass(write: Write, chats: Chats, strength: float) -> list[str]:
-    """Each chat is followed by a row without its system message, which takes the same tokens."""
-
-    def guide(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return guided(scores[::2], scores[1::2], torch.tensor(strength)).repeat_interleave(2, 0)
-
-    rows = [row for chat in chats for row in (chat, chat[1:])]
-    return write(rows, boost=0, logits_processor=LogitsProcessorList([guide]))[::2]
-
-
-def steering(keywords: Callable[[float], dict[str, Any]]) -> Callable[..., list[str]]:
-    return lambda write, chats, value: write(chats, **keywords(value))
-
-
-# Each with the values of its one setting that `choosing` tries.
-METHODS: dict[str, tuple[Callable[[Write, Chats, float], list[str]], list[float]]] = {
-    "no steering": (steering(lambda _: {"boost": 0}), [0]),
-    "the rule repeated": (repeated, [0]),
-    "two-pass guidance": (two_pass, [1, 2]),
-    "the paper's rule": (steering(lambda x: {"schedule": LengthAware(x)}), [0.5, 1, 1.5]),
-    "InstABoost": (steering(lambda x: {"schedule": Constant(x, prefill=True)}), [0.5, 1, 1.5]),
-    "SpotLight": (steering(lambda x: {"schedule": ShareFloor(x, prefill=True)}), [0.1, 0.2, 0.3]),
-    "shadow guidance": (steering(lambda x: {"boost": 0, "guidance": x}), [1, 2]),
-    "the default, uncalibrated": (uncalibrated, [0]),
-    "the default": (steering(lambda _: {}), [0]),
+PLAIN, REPEATED, DEFAULT, HEADS = "no steering", "the rule repeated", "the default", "heads"
+METHODS: dict[str, dict[str, Any]] = {
+    PLAIN: {"boost": 0},
+    REPEATED: {"boost": 0},
+    DEFAULT: {},
+    HEADS: {},
+    "RuleBias": {"schedule": RuleBias()},
+    "the paper's rule": {"schedule": LengthAware(1.5)},
+    "InstABoost": {"schedule": Constant(1, prefill=True)},
+    "SpotLight": {"schedule": ShareFloor(0.1, prefill=True)},
+    "shadow guidance": {"boost": 0, "guidance": 1},
 }
+TIMED_TOKENS, BATCH = 48, 24
+SHARED_CHARACTERS = 300  # chats that begin with so many alike are worth a batch of their own
 
 
-@dataclass
-class Study:
-    model_name: str
-    folder: Path
-    methods: list[str]
-    every: int  # of the cases for reporting, it takes one in so many
-    quick: bool
+def writer(options: argparse.Namespace, method: str, scene: Scene) -> Callable[..., list[Any]]:
+    keywords = METHODS[method] | ({"heads": options.heads} if method == HEADS else {})
+    keywords |= {"max_new_tokens": 2 if options.quick else scene.tokens, "tools": scene.tools}
 
-    @functools.cached_property
-    def model(self) -> tuple[Any, Any]:
-        device = loading.choose_device(None)
-        dtype = "bfloat16" if loading.has_bfloat16(device) else "float32"
-        return loading.load(self.model_name, device, dtype)
+    def write(cases: Sequence[Case], **others: Any) -> list[Any]:
+        chats = [x.messages for x in cases]
+        if method == REPEATED:
+            chats = [rules.with_rule_repeated(x, x[0]["content"]) for x in chats]
+        spans = [x.spans for x in cases] if cases[0].spans else None
+        others = {"spans": spans, "do_sample": False, "batch_size": BATCH} | keywords | others
+        return generate(*runs.load(options.model), chats, **others)
 
-    def write(self, chats: Chats, **keywords: Any) -> list[str]:
-        keywords |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), 2) if self.quick else {}
-        results = generate(*self.model, chats, do_sample=False, batch_size=BATCH, **keywords)
-        return [result.text for result in results]
+    return write
 
-    def figures(
-        self, name: str, cases: Iterable[Case], method: str, value: float, tokens: int = TOKENS
-    ) -> dict[str, Any]:
-        cases = sorted(cases, key=lambda case: len(str(case.messages)))[: 2 if self.quick else None]
-        write = functools.partial(self.write, max_new_tokens=tokens)
-        make = functools.partial(METHODS[method][0], write, [x.messages for x in cases], value)
-        replies = runs.kept(self.folder / name / f"{method} {value:g}.json", make)
-        verdicts = [case.judge(reply) for case, reply in zip(cases, replies, strict=True)]
+
+def replies_to(cases: Sequence[Case], write: Callable[..., list[Any]]) -> list[tuple[str, int]]:
+    """Each reply with the number of its tokens."""
+
+    def beginning(case: Case) -> str | None:
+        text = "".join(message["content"] for message in case.messages[:-1])
+        return text if len(text) >= SHARED_CHARACTERS else None
+
+    groups = [[*group] for _, group in itertools.groupby(cases, beginning)]
+    is_worth_it = len(cases) >= 4 * len(groups)
+    results = itertools.chain(*map(write, groups if is_worth_it else [cases]))
+    return [(result.text, len(result.token_ids)) for result in results]
+
+
+def paired_difference(ours: Sequence[bool], theirs: Sequence[bool]) -> dict[str, Any]:
+    differences = [a - b for a, b in zip(ours, theirs, strict=True)]
+    mean = statistics.mean(differences)
+    margin = 1.96 * statistics.pstdev(differences) / math.sqrt(len(differences))
+    return {"difference": mean, "difference_interval": [mean - margin, mean + margin]}
+
+
+def compared(options: argparse.Namespace, name: str) -> dict[str, dict[str, Any]]:
+    cases = [*SCENES[name].cases(rule_cases.load(options.part))]
+    cases = cases[:2] if options.quick else some_of(cases, options.every)
+    folder = options.folder / Path(options.model).name / options.part / f"{name}, {len(cases)}"
+    found, first = {}, None
+    for method in options.methods:
+        make = functools.partial(replies_to, cases, writer(options, method, SCENES[name]))
+        texts, lengths = zip(*runs.kept(folder / f"{method}.json", make), strict=True)
+        verdicts = [case.judge(text) for case, text in zip(cases, texts, strict=True)]
+        good = [verdict.is_good for verdict in verdicts]
         kinds: dict[str, list[bool]] = {}
-        for case, verdict in zip(cases, verdicts, strict=True):
-            kinds.setdefault(case.kind, []).append(verdict.is_good)
-        counts = {kind: f"{sum(own)}/{len(own)}" for kind, own in sorted(kinds.items())}
-        lenient = [not x.failed and x.fault in (None, rule_cases.NO_ANSWER) for x in verdicts]
-        figures = rules.figures(verdicts) | intervals.proportion(lenient).under("lenient")
-        return {"replies": len(replies), **figures, "kinds": counts}
-
-    def tried(self, method: str) -> dict[float, dict[str, Any]]:
-        cases = [*rule_cases.rule_cases("choosing", SCENES[0])]
-        return {x: self.figures("choosing", cases, method, x) for x in METHODS[method][1]}
-
-    def best(self, method: str) -> float:
-        """Its value for the setting."""
-        if len(values := METHODS[method][1]) == 1:
-            return values[0]
-        return max(self.tried(method).items(), key=lambda pair: pair[1]["checks_sound"])[0]
-
-    def compared(self, name: str, cases: Iterable[Case], tokens: int = TOKENS) -> dict[str, Any]:
-        listed, name = [*cases][:: self.every], f"{name}, every {self.every}"
-        return {x: self.figures(name, listed, x, self.best(x), tokens) for x in self.methods}
-
-    def times(self, rows: int) -> dict[str, float]:
-        """Of replies of equal length, relative to no steering."""
-        chats = [x.messages for x in rule_cases.rule_cases("reporting", SCENES[0])][::7][:rows]
-        write = functools.partial(self.write, min_new_tokens=TIMED, max_new_tokens=TIMED)
-        calls = {
-            x: functools.partial(METHODS[x][0], write, chats, self.best(x)) for x in self.methods
+        for case, is_good in zip(cases, good, strict=True):
+            kinds.setdefault(case.kind, []).append(is_good)
+        found[method] = {
+            "replies": len(cases),
+            **rules.figures(verdicts),
+            **paired_difference(good, first := first or good),
+            "loops": sum(verdict.fault == "loops" for verdict in verdicts),
+            "tokens": statistics.mean(lengths),
+            "kinds": {kind: f"{sum(own)}/{len(own)}" for kind, own in sorted(kinds.items())},
         }
-        found = harness.medians(calls, 3, self.model[0].device.type)
-        return {name: seconds / found["no steering"] for name, seconds in found.items()}
+    return found
 
 
-def stage_results(study: Study, stage: str, ifeval: Path | None) -> dict[str, Any]:
-    if stage == "choosing":
-        return {f"{x} {y:g}": found for x in study.methods for y, found in study.tried(x).items()}
-    if stage == "harm":
-        return study.compared(stage, rule_cases.harm_cases())
-    if stage == "ifeval":
-        if ifeval is None:
-            raise SystemExit("the stage ifeval needs --ifeval FILE")
-        return study.compared(stage, rule_cases.ifeval_cases(ifeval), LONG_TOKENS)
-    if stage == "time":
-        one, many = study.times(1), study.times(16)
-        return {x: {"1 row": one[x], "16 rows": many[x]} for x in study.methods}
-    tokens = LONG_TOKENS if stage == SCENES[-1] else TOKENS
-    return study.compared(stage, rule_cases.rule_cases("reporting", stage), tokens)
+def some_of(cases: Sequence[Case], every: int) -> list[Case]:
+    """One in so many under each system message, and not always the same question."""
+    groups = (own for _, own in itertools.groupby(cases, lambda case: case.messages[0]))
+    return [case for i, own in enumerate(groups) for case in [*own][i % every :: every]]
+
+
+def times(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """Of replies of equal length after drift, relative to the first method."""
+    scene, found = SCENES["2 turns"], {method: {} for method in options.methods}
+    cases, tokens = (
+        [*scene.cases(rule_cases.load(options.part))],
+        2 if options.quick else TIMED_TOKENS,
+    )
+    exactly = dict.fromkeys(("min_new_tokens", "max_new_tokens"), tokens)
+    for rows in (1, 16):
+        own = cases[:rows]
+        own = [x._replace(messages=[*own[0].messages[:-1], x.messages[-1]]) for x in own]
+        calls = {x: functools.partial(writer(options, x, scene), own, **exactly) for x in found}
+        seconds = harness.medians(calls, 5, runs.load(options.model)[0].device.type)
+        for method, figures in found.items():
+            figures[f"{rows} rows"] = seconds[method] / seconds[options.methods[0]]
+    return found
 
 
 def cells(found: dict[str, Any]) -> dict[str, str]:
     if "kinds" not in found:
         return {name: f"{ratio:.2f}" for name, ratio in found.items()}
-    shares = {key: f"{found[key]:.2f}" for key in ("checks", "sound", "lenient")}
-    kinds: dict[str, str] = found["kinds"] if len(found["kinds"]) < 10 else {}
-    return {"checks and sound": runs.cell(found, "checks_sound"), **shares, **kinds}
+    return {
+        "replies": str(found["replies"]),
+        "holds and is sound": runs.cell(found, "checks_sound"),
+        "against the first": runs.cell(found, "difference", "+.2f"),
+        **{key: f"{found[key]:.2f}" for key in ("checks", "sound")},
+        **{key: f"{found[key]:.0f}" for key in ("loops", "tokens")},
+    }
 
 
-def main(stages: Sequence[str] = ("choosing", *SCENES, "harm", "ifeval", "time")) -> None:
+def main() -> None:
     parser = runs.parser(__doc__, "rules")
-    parser.add_argument("stages", nargs="+", choices=stages)
-    parser.add_argument("--size", choices=["135M", "360M", "1.7B"], default="360M")
-    parser.add_argument("--methods", nargs="+", choices=[*METHODS], default=[*METHODS])
+    parser.add_argument("scenes", nargs="+", choices=[*SCENES, "time"])
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--part", choices=["choosing", "reporting"], default="reporting")
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS], default=[PLAIN, DEFAULT])
+    parser.add_argument("--heads", type=Path, help="for the method of that name")
     parser.add_argument("--every", type=int, default=1, help="take one case in so many")
-    parser.add_argument("--ifeval", type=Path, help="S-IFEval as JSON Lines; it needs lm-eval")
     parser.add_argument("--results", type=Path, help="a JSON file to which the figures are added")
     options = runs.parse(parser)
-    name = f"HuggingFaceTB/SmolLM2-{options.size}-Instruct"
-    study = Study(
-        name, options.folder / options.size, options.methods, options.every, options.quick
-    )
-    for stage in options.stages:
-        found = stage_results(study, stage, options.ifeval)
-        runs.print_table([{stage: method, **cells(own)} for method, own in found.items()])
+    if HEADS in options.methods and options.heads is None:
+        parser.error("the method heads needs --heads FILE")
+    for scene in options.scenes:
+        found = times(options) if scene == "time" else compared(options, scene)
+        runs.print_table([{scene: method, **cells(own)} for method, own in found.items()])
         if path := options.results:
             results = json.loads(path.read_text()) if path.exists() else {}
-            results.setdefault(options.size, {}).setdefault(stage, {}).update(found)
+            results.setdefault(options.model, {})[scene] = found
             rounded = json.loads(json.dumps(results), parse_float=lambda x: round(float(x), 3))
             path.write_text(json.dumps(rounded, indent=1) + "\n")
 

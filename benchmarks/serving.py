@@ -23,7 +23,8 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from lapa2_ext.control.heads import Role
-from lapa2_ext.control.schedules import HeadFloor, RuleBias
+from lapa2_ext.control.rule_gain import Part
+from lapa2_ext.control.schedules import HeadFloor, RuleGain
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.serving import biases
 from lapa2_ext.serving.steps import Planner
@@ -37,12 +38,12 @@ VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 def host_time(device: str, prefills: int) -> float:
     """In milliseconds, with all the spans that a request can have. No layer adds to it."""
     spans = [
-        TokenSpan(range(i, i + 9), RuleBias(), calibration=(None, Role.RULE)) for i in range(7)
+        TokenSpan(range(i, i + 9), RuleGain(), part=Part(Role.RULE, 9, 3, 50)) for i in range(7)
     ]
     one = biases.rows_of([*spans, TokenSpan(range(20, 30), HeadFloor())], 100, None)
     slots, rows = np.arange(REQUESTS), np.repeat(one[None], REQUESTS, axis=0)
     counts = [1] * (REQUESTS - prefills) + [512] * prefills
-    starts, planner = np.cumsum([0, *counts]), Planner(REQUESTS, True, True, torch.device(device))
+    starts, planner = np.cumsum([0, *counts]), Planner(REQUESTS, False, True, torch.device(device))
     tensors = (
         torch.full((starts[-1],), 600, device=device),
         torch.tensor(starts, dtype=torch.int32, device=device),

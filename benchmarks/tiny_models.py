@@ -11,6 +11,10 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY, MOST_WEIGHTS = 64, 30_000_000
+_TEMPLATE = (
+    "<s>{% for m in messages %} {{ {'system': 3, 'user': 4, 'assistant': 5}[m.role] }} "
+    "{{ m.content }} 2{% endfor %} 5"
+)
 
 # Each value, with the names under which the configs know it.
 _SIZES: list[tuple[Any, str]] = [
@@ -128,4 +132,4 @@ def tokenizer() -> PreTrainedTokenizerFast:
     names = ["0", "<s>", *map(str, range(2, VOCABULARY))]
     words = Tokenizer(WordLevel({name: token for token, name in enumerate(names)}, "0"))
     words.pre_tokenizer = WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
+    return PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", chat_template=_TEMPLATE)
