@@ -1,15 +1,12 @@
 """Runs the demo, and every example of the README and the docs in the order of its page."""
 
-import contextlib
 import io
 import re
 import runpy
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
 from support.docs import PAGES, ROOT, blocks_of
 
 ELSEWHERE = {"serving.md"}  # `make test-vllm` runs its examples
@@ -51,13 +48,7 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
 
 
-@pytest.mark.usefixtures("smollm")  # which downloads it
-def test_the_demo(tmp_path, capsys):
-    """With the 135M model in the place of the 360M one."""
-    small = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")).parent
-    (tmp_path / "HuggingFaceTB").mkdir()
-    (tmp_path / "HuggingFaceTB/SmolLM2-360M-Instruct").symlink_to(small)
-    with contextlib.chdir(tmp_path):
-        names = runpy.run_path(ROOT / "examples/demo.py")
-    assert len(re.findall(r"\d of 8 keep", capsys.readouterr().out)) == 2
-    assert names["columns"][0] != names["columns"][1]
+def test_the_demo(capsys):
+    runpy.run_path(ROOT / "examples/demo.py")
+    plain, boosted = map(int, re.findall(r"(\d) of 8 keep", capsys.readouterr().out))
+    assert plain <= 2 and boosted >= 6
