@@ -1,8 +1,8 @@
-"""The oracle for `RuleGain`: a model's own eager attention on one row, called for one query at a time
-with keys, values and a mask that are changed by hand. It shares no code with the package.
+"""The oracle for `RuleGain`: a model's own eager attention on one row, called for one query at a
+time with keys, values and a mask that are changed by hand. It shares no code with the package.
 
-It knows no rotation. A rule's nearer keys are those that the model itself computes when the same text
-stands at later positions.
+It knows no rotation. A rule's nearer keys are those that the model itself computes when the same
+text stands at later positions.
 """
 
 import contextlib

@@ -60,7 +60,7 @@ def tokenizer(request):
         ("Voltaro", "the voltage", False),
         ("Straße", "STRASSE", True),
         ("Émile", unicodedata.normalize("NFD", "émile"), True),
-        ("Москва", "в МОСКВЕ", True),
+        ("Москва", "в Москве".upper(), True),
         ("Москва", "моск и Минск", False),
         ("東京", "東京都", True),
         ("東京", "東海と京都", False),

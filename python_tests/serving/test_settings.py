@@ -13,7 +13,8 @@ from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.serving import biases, payload
 from lapa2_ext.serving.settings import parse
 
-WORDS = "never spans boost alpha schedule prefill text message positions name floor value Constant HeadFloor"
+WORDS = "never spans boost alpha schedule prefill text message positions"
+WORDS += " name floor value Constant HeadFloor"
 JSON = st.recursive(
     st.none()
     | st.booleans()

@@ -1,5 +1,5 @@
 """The oracles for rules. That for `RuleBias`, heads and guidance is the stock eager model on one
-row, in one pass that holds the tokens and then their shadows, under masks that are built by hand."""
+row, in one pass that holds the tokens and then their shadows, under masks built by hand."""
 
 import copy
 import math
