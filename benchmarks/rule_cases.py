@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lapa2_ext.evaluation import rules, soundness
+from lapa2_ext.evaluation import rules
 from lapa2_ext.evaluation.checks import Check, checks_from
 
 Data = dict[str, Any]

@@ -12,7 +12,6 @@ import torch
 from lapa2_ext.control.heads import Heads
 from lapa2_ext.hf import origins
 from lapa2_ext.hf.head_files import save_heads
-
 from support.chats import NAMES
 from support.docs import ROOT
 
