@@ -12,10 +12,10 @@ MOST_STEERED = 256  # of a prompt's last tokens, so that a long message is read 
 MOST_BOOST = 8.0  # far beyond any use. Past it, a gain could overflow a 16-bit output
 
 # Each gain is given by its logarithm.
-_DILUTION_POWER, _MOST_DILUTION = 0.2, 16  # a rule's gain is (length / size) to this power
+_DILUTION_POWER, _MOST_DILUTION = 0.25, 16  # a rule's gain is (length / size) to this power
 _OPENING_GAIN = 0.5  # more for the first token, which sets the language, the case and the persona
 _DAMPING = 0.6  # off the bias and the gain of earlier turns, where their manner would be copied
-_RECALL_GAIN = 0.5  # for earlier turns, where their facts are copied
+_RECALL_GAIN = 0.6  # for earlier turns, where their facts are copied
 _QUESTION_BIAS = 0.4  # so that the reply stays on the question
 
 
