@@ -125,12 +125,11 @@ def compare(
 
     rows = [_row(record, prefix, system, span) for record in records]
     prompts, systems, spans, boosted = map(list, zip(*rows, strict=True))
-    full_guard = not prefill and not any(spans)
     is_chat = system is not None or not all(isinstance(x, str) for x in prompts)
     has_rules = is_chat or any(spans) or heads is not None
     given = {"floor": floor or [], "alpha": alpha or [], "bias": bias or []}
     default = ScheduleFlags(prefill=prefill, heads=heads).schedules()[has_rules]
-    settings = _settings(given, boost or [], prefill, full_guard, default)
+    settings = _settings(given, boost or [], prefill, default)
     guidance = [values.not_negative("--guidance", x) for x in guidance or ()]
     name = model or (common.DEFAULT_CHAT_MODEL if is_chat else common.DEFAULT_MODEL)
     network, tokenizer = common.load_model(name, device, dtype)
@@ -221,7 +220,6 @@ def _settings(
     flags: dict[str, list[float]],
     boosts: list[float],
     prefill: bool,
-    full_guard: bool,
     default: "Schedule",
 ) -> "dict[str, tuple[Schedule, float]]":
     """Each schedule under each boost."""
@@ -233,7 +231,7 @@ def _settings(
     schedules = {
         **{f"alpha {x:g}": LengthAware(x, prefill=prefill) for x in alphas if x},
         **{f"bias {x:g}": Constant(x, prefill=prefill) for x in biases},
-        **{f"floor {x:g}": ShareFloor(x, full_guard or None, prefill=prefill) for x in floors},
+        **{f"floor {x:g}": ShareFloor(x, prefill=prefill) for x in floors},
         **({} if given else {"default": default}),
     }
     settings: dict[str, tuple[Schedule, float]] = {"no bias": (LengthAware(0, prefill=prefill), 1)}

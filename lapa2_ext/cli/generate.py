@@ -86,7 +86,7 @@ def generate(
     bias: shared.BiasOption = None,
     echo_guard: Annotated[
         bool | None,
-        Option(help="Keep the prefix from being recited.  [default: a label's; any, with --floor]"),
+        Option(help="Keep the prefix from being recited.  [default: only a label]"),
     ] = None,
     anchor: Annotated[bool, Option("--anchor", help="Boost the prompt as well.")] = False,
     anchor_alpha: Annotated[
@@ -150,13 +150,10 @@ def generate(
     from lapa2_ext.cli.schedule_flags import ScheduleFlags, fields_of
     from lapa2_ext.cocon.block import Block
     from lapa2_ext.cocon.engine import ContentEngine
-    from lapa2_ext.control.steering import with_full_guard
     from lapa2_ext.decoding.engine import Engine
 
     schedule_flags = ScheduleFlags(floor, alpha, bias, echo_guard, prefill, heads)
     schedule, _ = schedule_flags.schedules()
-    if floor and not (span or any(record.fields.get("spans") for record in records)):
-        schedule = with_full_guard(schedule)
     named = fields_of(schedule) if schedule_flags.names_one else None
     flags = RowFlags(
         methods, schedule_flags, named, span, boost, anchor, anchor_alpha, guidance, never, False

@@ -1,6 +1,5 @@
 """The door: the keywords of a call become one `Steering` for each row."""
 
-import copy
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any, TypeVar
 from lapa2_ext.control import values
 from lapa2_ext.control.methods import Method, checked_branches, combines
 from lapa2_ext.control.schedules import (
-    FLOORS,
     HeadFloor,
     LengthAware,
     RuleBias,
@@ -83,7 +81,6 @@ def steering_of_rows(
         require_schedule(schedule)
         if alpha is not None:
             raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
-        schedule = schedule if spans is not None else with_full_guard(schedule)
     if heads is not None and (alpha is not None or not (schedule or RuleBias())._takes_heads):
         raise ValueError(
             "heads bring a schedule of their own, so give no alpha or schedule beside them"
@@ -138,15 +135,6 @@ def default_schedules(method: Method | None, has_heads: bool = False) -> tuple[S
         return RuleBias(), RuleBias()
     own = (method or Method)._default_schedule
     return own, own if method is not None and combines(method) else RuleGain()
-
-
-def with_full_guard(schedule: Schedule) -> Schedule:
-    """A floor that the caller chose for a prefix or system message guards any text, as it has since
-    the first release."""
-    if isinstance(schedule, FLOORS) and schedule.echo_guard is None and not schedule.prefill:
-        schedule = copy.copy(schedule)
-        object.__setattr__(schedule, "echo_guard", True)
-    return schedule
 
 
 def _lists(name: str, value: Any, parse: Callable[[Any], T]) -> values.PerRow[T]:
