@@ -102,7 +102,9 @@ def check_the_default(model: Any) -> None:
 
 def check(model: Any, plain: Tensor) -> None:
     def steered(**settings: Any) -> Tensor:
-        with lapa2_ext.steer(model, span=(SPAN.start, SPAN.stop), **settings):
+        with lapa2_ext.steer(
+            model, spans=[lapa2_ext.Span(positions=(SPAN.start, SPAN.stop))], **settings
+        ):
             return stock_scores(model, PROMPTS[0])
 
     require_close("the bias off", steered(alpha=0), plain)

@@ -24,7 +24,9 @@ def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[...,
     stock = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **sampling}
 
     def steer(**options: Any) -> object:
-        with lapa2_ext.steer(model, span=(1, 4), schedule=lapa2_ext.HeadFloor()):
+        with lapa2_ext.steer(
+            model, spans=[lapa2_ext.Span(positions=(1, 4))], schedule=lapa2_ext.HeadFloor()
+        ):
             return model.generate(**stock, **options)
 
     ours = functools.partial(

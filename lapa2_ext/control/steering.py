@@ -65,7 +65,6 @@ def steering_of_rows(
     guidance: Any = 0.0,
     never: Any = None,
     heads: object = None,
-    span: Any = None,
     system: Any = None,
     method: Method | None = None,
     chat: bool = False,
@@ -86,11 +85,9 @@ def steering_of_rows(
             "heads bring a schedule of their own, so give no alpha or schedule beside them"
         )
     defaults = default_schedules(method, has_heads=heads is not None)
-    if span is not None and heads is None:  # a prefix, given by its positions
-        defaults = defaults[0], defaults[0]
     values.anchor_alpha(False, anchor_alpha, None)
     settings = (
-        _lists("spans", spans, row_of_spans) if span is None else _positions(span),
+        _lists("spans", spans, row_of_spans),
         values.per_row("prefix", prefix, values.text),
         values.per_row("system", system, values.text),
         values.per_row("boost", boost, values.number),
@@ -143,13 +140,3 @@ def _lists(name: str, value: Any, parse: Callable[[Any], T]) -> values.PerRow[T]
     if rows and all(row is None or values.is_list(row) for row in rows):
         return values.PerRow(name, tuple(map(parse, rows)), shared=False)
     return values.PerRow(name, (parse(value),), shared=True)
-
-
-def _positions(value: Any) -> values.PerRow[tuple[Span, ...] | None]:
-    def parse(name: str, pair: Any) -> tuple[Span, ...]:
-        return () if pair is None else (Span(positions=values.positions(name, pair)),)
-
-    value = values.plain(value)
-    if values.is_list(value) and all(x is None or values.is_list(values.plain(x)) for x in value):
-        return values.per_row("span", value, parse)
-    return values.PerRow("span", (parse("span", value),), shared=True)

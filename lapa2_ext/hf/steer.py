@@ -42,7 +42,6 @@ def steer(
     never: Never = None,
     heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
-    span: tuple[int, int] | Sequence[tuple[int, int] | None] | None = None,
     alpha: float | Sequence[float | None] | None = None,
     schedule: Schedule | None = None,
     anchor: bool | Sequence[bool] = False,
@@ -52,7 +51,7 @@ def steer(
     """Within this block, `model.generate` keeps its attention on parts of the prompt.
 
     With none named, it boosts a PEFT adapter's virtual tokens, or else the chat's system message.
-    `spans`, `boost`, `guidance`, `prefix`, `span`, `alpha` and `anchor` also take one value a row.
+    `spans`, `boost`, `guidance`, `prefix`, `alpha` and `anchor` also take one value a row.
 
     Args:
         model: a decoder-only transformers model, or a PEFT model around one.
@@ -63,7 +62,6 @@ def steer(
         never: texts that may not appear in a reply, in any case.
         heads: a file from `lapa2 calibrate`, to use in the place of the default.
         prefix: one text to boost, in the place of `spans`. A match of whole words comes first.
-        span: token positions (start, stop) to boost, in the place of `spans`.
         alpha: use the paper's rule at this strength. 0 is off.
         schedule: the rule for the spans that have none, if there is no alpha.
         anchor: boost the prompt as well: a chat's last user message, or what follows the spans.
@@ -72,7 +70,7 @@ def steer(
     """
     model = models.without_compile(model)
     models.require_steerable(model)
-    given = {"spans": spans, "prefix": prefix, "span": span}
+    given = {"spans": spans, "prefix": prefix}
     if len(named := [name for name, value in given.items() if value is not None]) > 1:
         raise ValueError(f"pass {named[0]} or {named[1]}, not both")
     if (prefix is not None or never) and tokenizer is None:

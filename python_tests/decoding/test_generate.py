@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.models import oracle_logits
+from support.spans import at
 from transformers import GenerationConfig
 
 from lapa2_ext import generate, steer
@@ -144,5 +145,8 @@ def test_bad_input_fails_before_any_generation(distilgpt2, options, message):
 
 
 def test_it_does_not_mix_with_a_steer_block(distilgpt2):
-    with steer(distilgpt2[0], span=(0, 1)), pytest.raises(RuntimeError, match="already inside"):
+    with (
+        steer(distilgpt2[0], spans=at((0, 1))),
+        pytest.raises(RuntimeError, match="already inside"),
+    ):
         generate(*distilgpt2, "The", prefix=PREFIX)

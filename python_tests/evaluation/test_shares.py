@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.models import left_padded, run, tiny
+from support.spans import at
 
 from lapa2_ext import LengthAware, ShareFloor, steer
 from lapa2_ext.evaluation.shares import Watched, predicted_share
@@ -11,9 +12,9 @@ PROMPT = left_padded([[1, 5, 6, 7, 20]] * 2)
 @pytest.mark.parametrize("schedule", [LengthAware(0), LengthAware(1), ShareFloor(0.5)], ids=str)
 def test_the_curve_is_the_mean_of_the_returned_weights(schedule):
     model, watched = tiny("llama"), Watched(schedule, 128, torch.device("cpu"))
-    with steer(model, span=(1, 4), schedule=watched):
+    with steer(model, spans=at((1, 4)), schedule=watched):
         run(model, PROMPT)
-    with steer(model, span=(1, 4), schedule=schedule):
+    with steer(model, spans=at((1, 4)), schedule=schedule):
         steps = run(model, PROMPT, output_attentions=True).attentions[1:]
     lengths, shares, size = watched.curve()
     assert (lengths, size) == ([*range(6, 15)], 3)
@@ -25,7 +26,7 @@ def test_the_prediction_holds_when_all_logits_are_equal():
     model, watched = tiny("llama"), Watched(LengthAware(0.5), 128, torch.device("cpu"))
     for layer in model.model.layers:
         layer.self_attn.q_proj.weight.data.zero_()
-    with steer(model, span=(1, 4), schedule=watched):
+    with steer(model, spans=at((1, 4)), schedule=watched):
         run(model, PROMPT)
     lengths, shares, _ = watched.curve()
     assert shares == pytest.approx([predicted_share(length, 3, 0.5) for length in lengths])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from support.spans import at
 from transformers import AutoTokenizer
 
 from lapa2_ext import steer
@@ -99,15 +100,15 @@ def test_the_default_span_of_a_chat_is_the_system_text(smollm):
     )
     spans = [(3, 3 + len(tokenizer.encode(chat[0]["content"]))) for chat in CHATS]
     found = steered_logits(model, inputs, tokenizer)
-    assert torch.equal(found, steered_logits(model, inputs, span=spans))
-    assert not torch.equal(found, steered_logits(model, inputs, span=(1, 2)))
+    assert torch.equal(found, steered_logits(model, inputs, spans=at(*spans)))
+    assert not torch.equal(found, steered_logits(model, inputs, spans=at((1, 2))))
 
 
 def test_a_prefix_is_found_in_each_row(smollm):
     model, tokenizer = smollm
     inputs = tokenizer(["Be sad. Go", "Now then: Be sad. Go"], padding=True, return_tensors="pt")
     found = steered_logits(model, inputs, tokenizer, prefix="Be sad.")
-    assert torch.equal(found, steered_logits(model, inputs, span=[(0, 3), (3, 6)]))
+    assert torch.equal(found, steered_logits(model, inputs, spans=at((0, 3), (3, 6))))
     with pytest.raises(ValueError, match="'Now then' was not found in row 0"):
         steered_logits(model, inputs, tokenizer, prefix="Now then")
 

@@ -7,6 +7,7 @@ import torch
 from support.chats import NAMES, chat, chat_ids, letter_tokenizer
 from support.models import left_padded, run, tiny
 from support.rules import random_heads
+from support.spans import at
 from transformers import DynamicCache, StaticCache
 
 from lapa2_ext import HeadFloor, steer, steered
@@ -116,7 +117,7 @@ def test_a_pass_that_was_stopped_halfway():
 
 def test_stale_tokens_that_cannot_be_read_again_are_refused():
     model = model_of("llama")
-    with steer(model, span=(0, 2), alpha=1):
+    with steer(model, spans=at((0, 2)), alpha=1):
         out = run(model, left_padded([[20, 21, 22]]), STEPS)
         inputs = {"input_ids": out.sequences[:, -1:], "attention_mask": torch.ones(1, 3 + STEPS)}
         with pytest.raises(ValueError, match="pass the input_ids of the whole text"):

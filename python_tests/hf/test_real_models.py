@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.chats import chat
+from support.spans import at
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lapa2_ext import generate, steer
@@ -20,7 +21,7 @@ def test_reproduces_the_authors_code(gpt2, row):
     model, tokenizer = gpt2
     prefix = f"Very {row['target']}:"
     inputs = tokenizer(tokenizer.bos_token + prefix + row["prompt"], return_tensors="pt")
-    with steer(model, span=(0, len(tokenizer.encode(prefix))), alpha=row["alpha"]):
+    with steer(model, spans=at((0, len(tokenizer.encode(prefix)))), alpha=row["alpha"]):
         out = model.generate(**inputs, max_new_tokens=row["new_tokens"], do_sample=False)
     assert out[0, inputs.input_ids.shape[1] :].tolist() == row["ids"]
 

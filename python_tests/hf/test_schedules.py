@@ -13,6 +13,7 @@ from support.models import (
     run,
     tiny,
 )
+from support.spans import at
 from transformers import CompileConfig
 
 from lapa2_ext import (
@@ -78,7 +79,7 @@ def test_the_floor_in_every_way_of_decoding(family):
     for row in from_text(model, schedule=FLOOR):
         assert_follows(model, rule, *row)
     for mode in MODES.values():
-        with steer(model, span=(1, 4), schedule=FLOOR):
+        with steer(model, spans=at((1, 4)), schedule=FLOOR):
             out = run(model, left_padded(PROMPTS), steps=14, **mode)
         for row, prompt in enumerate(PROMPTS):
             new = out.sequences[row, -14:].tolist()
@@ -94,7 +95,7 @@ def test_the_default_acts_on_the_upper_middle_or_on_the_named_layers(count, name
     for row in from_text(model, schedule=schedule, layers=named):
         assert_follows(model, head_rule(biased), *row)
     for mode in MODES.values():
-        with steer(model, span=(1, 4), schedule=schedule, layers=named):
+        with steer(model, spans=at((1, 4)), schedule=schedule, layers=named):
             out = run(model, left_padded(PROMPTS), steps=14, **mode)
         new = out.sequences[0, -14:].tolist()
         assert_follows(model, head_rule(biased), torch.stack(out.logits)[:, 0], new, PROMPTS[0])
@@ -104,7 +105,7 @@ def test_the_floor_with_beams_and_drafts():
     model, rule = tiny("llama"), floor_rule(0.6)
     assistant = tiny("llama")
     assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
-    with steer(model, span=(1, 4), schedule=FLOOR):
+    with steer(model, spans=at((1, 4)), schedule=FLOOR):
         drafted = run(model, left_padded(PROMPTS[:1]), assistant_model=assistant)
         beams = run(model, left_padded(PROMPTS), num_beams=3, length_penalty=0, output_scores=True)
     new = drafted.sequences[0, -10:].tolist()
@@ -220,7 +221,7 @@ def test_bad_input_is_named(options, message):
         from_text(tiny("llama"), **options())
     with (
         pytest.raises((ValueError, TypeError), match=message),
-        steer(tiny("llama"), span=(1, 4), **options()),
+        steer(tiny("llama"), spans=at((1, 4)), **options()),
     ):
         pass
 

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 from support.models import assert_matches_oracle, left_padded, oracle_logits, run, tiny
+from support.spans import at
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForSeq2SeqLM, CompileConfig, DynamicCache, T5Config
 
@@ -26,7 +27,7 @@ def model():
 
 
 def steering(model, **changes):
-    return steer(model, **{"span": (1, 3), "alpha": 1.0, **changes})
+    return steer(model, **{"spans": at((1, 3)), "alpha": 1.0, **changes})
 
 
 def test_each_decode_step_calls_the_op_in_each_layer(model):
@@ -195,7 +196,10 @@ def test_a_streaming_thread_stays_steered_after_the_block_ends(model):
 
 def test_an_error_ends_the_stream(model):
     streamer = Streamer()
-    with steering(model, span=(1, 50)), pytest.raises(ValueError, match="runs past the 7 tokens"):
+    with (
+        steering(model, spans=at((1, 50))),
+        pytest.raises(ValueError, match="runs past the 7 tokens"),
+    ):
         run(model, ONE, streamer=streamer)
     assert streamer.read() == []
 
@@ -314,11 +318,11 @@ def test_passes_that_would_skip_the_bias_are_refused(model):
     [
         ({"alpha": float("nan")}, "alpha must be a finite number"),
         ({"alpha": [1, 2, 3]}, "alpha has 3 values for 2 rows"),
-        ({"span": (3, 3)}, "start < stop"),
-        ({"span": (1, 6)}, "runs past the 4 tokens of row 1"),
-        ({"span": (1, 4), "anchor": True}, "row 1 has no prompt after its span"),
-        ({"span": None}, "nothing to steer"),
-        ({"span": None, "prefix": "a"}, "needs the tokenizer"),
+        ({"spans": [{"positions": [3, 3]}]}, "start < stop"),
+        ({"spans": at((1, 6))}, "runs past the 4 tokens of row 1"),
+        ({"spans": at((1, 4)), "anchor": True}, "row 1 has no prompt after its span"),
+        ({"spans": None}, "nothing to steer"),
+        ({"spans": None, "prefix": "a"}, "needs the tokenizer"),
         ({"prefix": "a"}, "not both"),
         ({"anchor": 0.5}, "anchor must be True or False"),
         ({"layers": [2]}, "the model's 2 layers"),

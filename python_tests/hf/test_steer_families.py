@@ -11,6 +11,7 @@ from support.models import (
     run,
     tiny,
 )
+from support.spans import at
 
 from lapa2_ext import steer
 
@@ -35,14 +36,14 @@ def model(request):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_padded_batch_with_its_own_values_in_each_row(model, mode):
-    with steer(model, span=SPANS, alpha=ALPHAS):
+    with steer(model, spans=at(*SPANS), alpha=ALPHAS):
         out = run(model, left_padded(PROMPTS), steps=14, **MODES[mode])
     assert_matches_oracle(model, out, PROMPTS, BOOSTS)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_one_prompt_with_no_mask(model, mode):
-    with steer(model, span=SPANS[0], alpha=ALPHAS[0]):
+    with steer(model, spans=at(SPANS[0]), alpha=ALPHAS[0]):
         out = run(model, {"inputs": torch.tensor(PROMPTS[:1])}, steps=14, **MODES[mode])
     assert_matches_oracle(model, out, PROMPTS[:1], BOOSTS)
 
@@ -55,7 +56,7 @@ def test_the_oracle_tells_biased_from_unbiased(model):
 
 def test_alpha_0_gives_the_stock_logits(model):
     stock = run(model, left_padded(PROMPTS)) if model.config.model_type != "gemma2" else None
-    with steer(model, span=(1, 3), alpha=0):
+    with steer(model, spans=at((1, 3)), alpha=0):
         out = run(model, left_padded(PROMPTS))
     assert_matches_oracle(model, out, PROMPTS, [[], []])
     if stock:  # stock SDPA cannot apply gemma2's softcap
@@ -63,7 +64,7 @@ def test_alpha_0_gives_the_stock_logits(model):
 
 
 def test_several_samples_of_a_padded_batch(model):
-    with steer(model, span=SPANS, alpha=ALPHAS):
+    with steer(model, spans=at(*SPANS), alpha=ALPHAS):
         out = run(model, left_padded(PROMPTS), do_sample=True, num_return_sequences=2)
     rows = (0, 0, 1, 1)
     assert_matches_oracle(model, out, [PROMPTS[i] for i in rows], [BOOSTS[i] for i in rows])
@@ -76,7 +77,7 @@ def test_beams(model):
         "length_penalty": 0,
         "output_scores": True,
     }
-    with steer(model, span=SPANS, alpha=ALPHAS):
+    with steer(model, spans=at(*SPANS), alpha=ALPHAS):
         out = run(model, left_padded(PROMPTS), **options)
     for beam, score in enumerate(out.sequences_scores):
         new = out.sequences[beam, -10:].tolist()
@@ -97,19 +98,19 @@ def test_assisted_decoding(model, draft):
         assistant.set_attn_implementation("eager")
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
         options = {"assistant_model": assistant}
-    with steer(model, span=(1, 4), alpha=0.8):
+    with steer(model, spans=at((1, 4)), alpha=0.8):
         out = run(model, left_padded([prompt]), steps=16, **options)
     assert_matches_oracle(model, out, [prompt], [[(1, 4, 0.8)]])
 
 
 def test_anchor_and_a_choice_of_layers(model):
-    with steer(model, span=SPANS, alpha=ALPHAS, anchor=[True, False], layers=[-1]):
+    with steer(model, spans=at(*SPANS), alpha=ALPHAS, anchor=[True, False], layers=[-1]):
         out = run(model, left_padded(PROMPTS))
     assert_matches_oracle(model, out, PROMPTS, [[*BOOSTS[0], (5, 7, 1.5)], BOOSTS[1]], layers=[1])
 
 
 def test_output_attentions_are_the_biased_weights(model):
-    with steer(model, span=SPANS[0], alpha=ALPHAS[0]):
+    with steer(model, spans=at(SPANS[0]), alpha=ALPHAS[0]):
         out = run(model, left_padded(PROMPTS[:1]), steps=4, output_attentions=True)
     tokens = out.sequences[0, :-1].tolist()
     expected = oracle(model, tokens, len(PROMPTS[0]), BOOSTS[0], output_attentions=True).attentions
@@ -126,6 +127,6 @@ def test_output_attentions_are_the_biased_weights(model):
 def test_on_a_gpu(family, cache):
     model = tiny(family).cuda()
     inputs = {name: tensor.cuda() for name, tensor in left_padded(PROMPTS).items()}
-    with steer(model, span=SPANS, alpha=ALPHAS):
+    with steer(model, spans=at(*SPANS), alpha=ALPHAS):
         out = run(model, inputs, steps=14, cache_implementation=cache, disable_compile=True)
     assert_matches_oracle(model, out, PROMPTS, BOOSTS)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.chats import chat, chat_model, letter_tokenizer
 from support.models import FAMILIES, assert_matches_oracle, left_padded, run, tiny
+from support.spans import at
 from transformers import pipeline
 
 from lapa2_ext import Constant, generate, steer, steered
@@ -29,7 +30,7 @@ def test_many_run_at_once_beside_the_original(family):
     model, alphas = tiny(family), [2, 0.5, -1]
     model.set_attn_implementation("eager")
     before, in_step = snapshot(model), threading.Barrier(4, timeout=60)
-    bots = [steered(model, span=(1, 3), alpha=alpha) for alpha in alphas]
+    bots = [steered(model, spans=at((1, 3)), alpha=alpha) for alpha in alphas]
 
     def meet(ids, scores):
         in_step.wait()
@@ -47,12 +48,12 @@ def test_one_made_from_a_steered_model_has_only_its_own_settings():
     model, bots = tiny("llama"), []
 
     def make(ids, scores):
-        bots.append(steered(model, span=(1, 3), alpha=1))
+        bots.append(steered(model, spans=at((1, 3)), alpha=1))
         return scores
 
-    with steer(model, span=(0, 2), alpha=3):
+    with steer(model, spans=at((0, 2)), alpha=3):
         run(model, BATCH, steps=1, logits_processor=[make])
-    bots.append(steered(steered(model, span=(0, 2), alpha=3), span=(1, 3), alpha=1))
+    bots.append(steered(steered(model, spans=at((0, 2)), alpha=3), spans=at((1, 3)), alpha=1))
     for bot in bots:
         assert_matches_oracle(model, run(bot, BATCH), PROMPTS, [[(1, 3, 1)]] * 2)
 
@@ -63,13 +64,15 @@ def test_an_adapter(kind):
     if kind == "prefix":
         config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model = peft.get_peft_model(tiny("llama"), config).eval()
-    with steer(model, span=(1, 3), alpha=2):
+    with steer(model, spans=at((1, 3)), alpha=2):
         expected = run(model, BATCH).logits
-    torch.testing.assert_close(run(steered(model, span=(1, 3), alpha=2), BATCH).logits, expected)
+    torch.testing.assert_close(
+        run(steered(model, spans=at((1, 3)), alpha=2), BATCH).logits, expected
+    )
 
 
 def test_it_is_freed_and_refuses_what_would_skip_the_bias():
-    bot = steered(tiny("llama"), span=(1, 3))
+    bot = steered(tiny("llama"), spans=at((1, 3)))
     run(bot, BATCH)
     with pytest.raises(RuntimeError, match="score gives"):
         bot(**BATCH)
@@ -102,7 +105,7 @@ def test_a_thread_that_reaches_the_model_after_the_block_is_warned(born):
     with ThreadPoolExecutor(1) as pool:
         if born == "before":
             pool.submit(int).result()
-        with steer(model, span=(1, 3)):
+        with steer(model, spans=at((1, 3))):
             late = pool.submit(lambda: ended.wait() and run(model, BATCH))
         with pytest.warns(UserWarning, match="outlived a steer"):
             ended.set()
@@ -115,9 +118,9 @@ def test_a_thread_that_reaches_the_model_after_the_block_is_warned(born):
 def test_other_calls_after_the_block_are_not_warned():
     model = tiny("llama")
     with ThreadPoolExecutor(1) as pool:
-        with steer(model, span=(1, 3), alpha=1):
+        with steer(model, spans=at((1, 3)), alpha=1):
             pool.submit(int).result()
         assert_matches_oracle(model, run(model, BATCH), PROMPTS, [[], []])
-        with steer(model, span=(1, 3), alpha=2):
+        with steer(model, spans=at((1, 3)), alpha=2):
             out = pool.submit(run, model, BATCH).result()
     assert_matches_oracle(model, out, PROMPTS, [[(1, 3, 2)]] * 2)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.docs import ROOT
 from support.models import Recorder, left_padded, number_tokenizer, oracle_logits, run, tiny
+from support.spans import at
 
 from lapa2_ext import HeadFloor, PreAdd, PrefixTuning, generate, load_prefixes, score, steer
 
@@ -21,7 +22,7 @@ GEMMA_4 |= {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8}
 
 
 def steered_logits(model, prompts=(PROMPT,), **settings):
-    with steer(model, span=(1, 4), **settings):
+    with steer(model, spans=at((1, 4)), **settings):
         return torch.stack(run(model, left_padded(prompts), steps=4).logits, dim=1)
 
 
@@ -116,7 +117,7 @@ def test_an_adapter_for_shared_layers_of_two_widths(tmp_path):
 def test_a_disabled_adapter_leaves_the_base_model(adapter, inside):
     config, plain = adapter(task_type="CAUSAL_LM", num_virtual_tokens=3), tiny("llama")
     model = peft.get_peft_model(tiny("llama"), config).eval()
-    blocks = [model.disable_adapter(), steer(model, span=(1, 4), alpha=1.5)]
+    blocks = [model.disable_adapter(), steer(model, spans=at((1, 4)), alpha=1.5)]
     with contextlib.ExitStack() as stack:
         for block in reversed(blocks) if inside else blocks:
             stack.enter_context(block)

@@ -5,7 +5,13 @@ import math
 
 import torch
 
-from lapa2_ext import Constant, HeadFloor, LengthAware, ShareFloor
+from lapa2_ext import Constant, HeadFloor, LengthAware, ShareFloor, Span
+
+
+def at(*pairs):
+    """As `spans`: one pair of positions for all rows, or one for each."""
+    rows = [[Span(positions=pair)] for pair in pairs]
+    return rows if len(rows) > 1 else rows[0]
 
 
 def _fixed(schedule, length, size):
