@@ -128,7 +128,7 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
     outer = _running.calls
 
     def patch() -> contextlib.AbstractContextManager[None]:
-        return patches.shadowed(owner, name, _adding_context(getattr(owner, name), id(base)))
+        return patches.overridden(owner, name, _adding_context(getattr(owner, name), id(base)))
 
     guiding = guidance.guiding(base) if call and call.is_guided else contextlib.nullcontext()
     with (

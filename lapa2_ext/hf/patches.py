@@ -40,39 +40,27 @@ def shared(
                 _undo.pop(key).close()
 
 
-@contextlib.contextmanager
-def shadowed(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Replace a method on one object, not on its class."""
-    with lock:
-        shadow(owner, name, method)
-    try:
-        yield
-    finally:
-        with lock:
-            restore(owner, name)
-
-
-class Shadow(functools.partial[Any]):
+class Override(functools.partial[Any]):
     """A method of ours on one object."""
 
     hidden: Any  # what the object held under that name before, if anything
 
 
-def shadow(owner: object, name: str, method: Callable[..., Any]) -> Shadow:
-    """It takes the place of an earlier shadow in one step, so no thread finds the name bare."""
-    held, new = vars(owner).get(name), Shadow(method)
-    functools.update_wrapper(new, method, updated=())  # generate() reads signatures
-    new.hidden = held.hidden if isinstance(held, Shadow) else held
-    vars(owner)[name] = new
-    return new
-
-
-def restore(owner: object, name: str) -> None:
-    if isinstance(held := vars(owner).get(name), Shadow):
-        if held.hidden is None:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = held.hidden
+@contextlib.contextmanager
+def overridden(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method on one object, not on its class."""
+    override = Override(method)
+    functools.update_wrapper(override, method, updated=())  # generate() reads signatures
+    with lock:
+        override.hidden, vars(owner)[name] = vars(owner).get(name), override
+    try:
+        yield
+    finally:
+        with lock:
+            if override.hidden is None:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = override.hidden
 
 
 def our_attention(model: Model) -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import Never, steering_of_rows
-from lapa2_ext.hf import call, guards, kept_cache, late_threads, models, padding, patches
+from lapa2_ext.hf import call, guards, kept_cache, models, padding, patches
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
@@ -124,8 +124,8 @@ def steer(
 
     with (
         _exclusive(model),
-        late_threads.replacing_generate(model, functools.partial(_steered_generate, model, plan)),
-        patches.shadowed(model, "generate_batch", _refuse_continuous_batching),
+        patches.overridden(model, "generate", _steered_generate(model, plan, model.generate)),
+        patches.overridden(model, "generate_batch", _refuse_continuous_batching),
         models.base_of(model).register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True),
     ):
         yield

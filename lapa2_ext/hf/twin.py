@@ -23,13 +23,15 @@ def twin_of(model: Model) -> Model:
         for value in (x for module in modules.values() for x in [*vars(module).values()]):
             for part in (value, *(value.values() if isinstance(value, dict) else ())):
                 is_bound = isinstance(part, types.MethodType) and id(part.__self__) in modules
-                if not (is_bound or isinstance(part, _COPIED)) or isinstance(part, patches.Shadow):
+                if not (is_bound or isinstance(part, _COPIED)) or isinstance(
+                    part, patches.Override
+                ):
                     shared[id(part)] = part
         twin = copy.deepcopy(model, shared)
         for module in twin.modules():
             vars(module).pop("_compiled_call", None)  # it runs the original's modules
             for name, value in [*vars(module).items()]:
-                if isinstance(value, patches.Shadow):
+                if isinstance(value, patches.Override):
                     del vars(module)[name]
                     if value.hidden is not None:
                         vars(module)[name] = copy.deepcopy(value.hidden, shared)

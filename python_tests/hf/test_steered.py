@@ -98,29 +98,13 @@ def test_a_pipeline():
     assert ours == generate(model, tokenizer, messages, **settings, **options)[0].text != plain
 
 
-@pytest.mark.parametrize("born", ["before", "inside"])
-def test_a_thread_that_reaches_the_model_after_the_block_is_warned(born):
+def test_a_block_restores_the_model_while_other_threads_live():
     model, ended = tiny("llama"), threading.Event()
     before = snapshot(model)
     with ThreadPoolExecutor(1) as pool:
-        if born == "before":
-            pool.submit(int).result()
-        with steer(model, spans=at((1, 3))):
-            late = pool.submit(lambda: ended.wait() and run(model, BATCH))
-        with pytest.warns(UserWarning, match="outlived a steer"):
-            ended.set()
-            late.result()
-    run(model, BATCH)
-    assert snapshot(model) == before
-
-
-@pytest.mark.filterwarnings("error:this thread outlived")
-def test_other_calls_after_the_block_are_not_warned():
-    model = tiny("llama")
-    with ThreadPoolExecutor(1) as pool:
-        with steer(model, spans=at((1, 3)), alpha=1):
-            pool.submit(int).result()
-        assert_matches_oracle(model, run(model, BATCH), PROMPTS, [[], []])
         with steer(model, spans=at((1, 3)), alpha=2):
-            out = pool.submit(run, model, BATCH).result()
-    assert_matches_oracle(model, out, PROMPTS, [[(1, 3, 2)]] * 2)
+            late = pool.submit(lambda: ended.wait() and run(model, BATCH))
+        after = snapshot(model)
+        ended.set()
+    assert after == before
+    assert_matches_oracle(model, late.result(), PROMPTS, [[], []])
