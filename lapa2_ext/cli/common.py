@@ -64,7 +64,7 @@ FormatOption = Annotated[
 ]
 EncodingOption = Annotated[
     str | None,
-    Option(help="The input's encoding.  [default: Unicode, or else Windows-1252]"),
+    Option(help="The input's encoding, such as cp1252.  [default: UTF-8, -16 or -32]"),
 ]
 PromptColumnOption = Annotated[str, Option(help="The input's column with the prompts.")]
 TextColumnOption = Annotated[str, Option(help="The input's column with the texts.")]

@@ -1,6 +1,5 @@
 """A file or standard input as text, which can be read several times in constant memory."""
 
-import itertools
 import json
 import os
 import re
@@ -10,8 +9,6 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-
-import chardet
 
 STANDARD_INPUT = Path("-")
 MAX_RECORD = 16_000_000  # characters: five times War and Peace
@@ -32,8 +29,7 @@ _PACKED = {
     b"%PDF-": "a PDF document; save it as text",
     b"{\\rtf": "an RTF document; save it as plain text",
 }
-_BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
-_UNDECODED = re.compile("[\ud800-\udfff]")
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")  # a zero byte, or one that could not be decoded
 
 
 class Source:
@@ -56,7 +52,7 @@ class Source:
         for signature, kind in _PACKED.items():
             if head.startswith(signature):
                 raise ValueError(f"{self.name} is {kind}")
-        self._encoding = _checked(encoding) if encoding else self._detected(head)
+        self._encoding = _checked(encoding) if encoding else json.detect_encoding(head)
         if line_bytes > _MAX_LINE_BYTES:
             raise self.too_large(sum(piece.endswith("\n") for piece in self.pieces()) + 1)
 
@@ -91,41 +87,19 @@ class Source:
         """The lines, long ones in parts. Every line end is \\n. A new reading ends the last."""
         descriptor, line, starts_line = self._copy.fileno(), 1, True
         os.lseek(descriptor, 0, os.SEEK_SET)
-        invalid = f"not valid {self._encoding.upper()}; name the file's encoding with --encoding"
+        invalid = f"not {self._encoding.upper()} text; name its --encoding, such as cp1252"
         with os.fdopen(
             descriptor, encoding=self._encoding, errors="surrogateescape", closefd=False
         ) as file:
             try:
                 while piece := file.readline(_PIECE):
-                    if "\0" in piece:
-                        raise self.error(line, "a zero byte, so this is not a text file")
-                    if _UNDECODED.search(piece):
+                    if _NO_TEXT.search(piece):
                         raise self.error(line, invalid)
                     yield piece.removeprefix("\ufeff") if starts_line else piece
                     starts_line = piece.endswith("\n")
                     line += starts_line
             except UnicodeError:
                 raise self.error(line, invalid) from None
-
-    def _detected(self, head: bytes) -> str:
-        """Statistics cannot tell the older encodings apart in a short text, so only one is offered.
-        The first line beyond ASCII decides, so that a damaged later one is an error."""
-        if (marked := json.detect_encoding(head)) != "utf-8":
-            return marked
-        self._copy.seek(0)
-        line = next((line for line in self._copy if not line.isascii()), b"")
-        sample = b"".join(x[0] + b" " for x in itertools.islice(_BEYOND_ASCII.finditer(line), 100))
-        found = chardet.detect(
-            sample, max_bytes=len(sample) + 1, include_encodings=["utf-8", "cp1252"]
-        )
-        if found["encoding"] == "utf-8":
-            return "utf-8"
-        warnings.warn(
-            f"{self.name} is not Unicode, so the encoding Windows-1252 is assumed; "
-            "name another with --encoding",
-            stacklevel=1,
-        )
-        return "cp1252"
 
 
 def _checked(encoding: str) -> str:

@@ -14,7 +14,7 @@ from lapa2_ext.records import json_records, reader, source, tables
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Records
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not Unicode", "ignore:.* could be the header")
+pytestmark = pytest.mark.filterwarnings("ignore:.* could be the header")
 
 PROMPTS = Columns({"prompt": "prompt"}, ("prefix",))
 CLEAN = [{"id": "007", "prompt": "Café, “nice”"}, {"id": "1.10", "prompt": 'Two\n"lines"'}]
@@ -43,7 +43,7 @@ def read(folder, name, content, columns=PROMPTS, form=None):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_clean_records(tmp_path, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le"):
         for newline in ("\n", "\r\n", "\r"):
             content = FORMS[name].replace("\n", newline).encode(encoding)
             assert read(tmp_path, name, content) == CLEAN
@@ -67,26 +67,16 @@ def test_texts_stay_whole(tmp_path, name, content, prompts):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("Dobrý večer", "cp1250"), ("Привет", "cp1251"), ("映画は", "shift_jis")]
+    ("text", "encoding"),
+    [("Café", "cp1252"), ("Dobrý večer", "cp1250"), ("Привет", "cp1251"), ("映画は", "shift_jis")],
 )
-def test_an_older_encoding_is_named_once_or_given(tmp_path, recwarn, text, encoding):
+def test_an_older_encoding_is_refused_until_it_is_named(tmp_path, text, encoding):
     (path := tmp_path / "a.txt").write_bytes(f"one\n{text}".encode(encoding))
     assert [x.fields["prompt"] for x in Records(path, PROMPTS, encoding=encoding)] == ["one", text]
-    assert not recwarn
-    list(Records(path, PROMPTS))
-    (warning,) = recwarn
-    assert "Windows-1252 is assumed" in str(warning.message)
+    with pytest.raises(ValueError, match=r"line 2: .* --encoding"):
+        Records(path, PROMPTS)
     with pytest.raises(ValueError, match="no encoding 'rot13'"):
         Records(path, PROMPTS, encoding="rot13")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize(
-    "text", ["é", "caf\xe9", "\x1b[1mé", "a" + "é" * 70_000, "word\n" * 30_000 + "€"], ids=len
-)
-def test_utf_8_and_windows_1252_are_told_apart(tmp_path, text, encoding):
-    rows = read(tmp_path, "a.txt", text.encode(encoding))
-    assert [row["prompt"] for row in rows] == text.split("\n")
 
 
 @pytest.mark.parametrize(
@@ -158,15 +148,14 @@ def test_another_column_displaces_ours_and_nothing_is_lost(tmp_path):
         ("a.csv", "Prompt,PROMPT\na,b", "both 'Prompt' and 'PROMPT'"),
         ("a.csv", "id,prompt,id\na,b,c", "two columns are named 'id'"),
         ("a.txt", "A title\nid,prompt\n1,a", "line 2: this may be a table's header"),
-        ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: not valid UTF-8"),
-        ("a.txt", b"a\n\x81\x40", "line 2: not valid CP1252; .* --encoding"),
+        ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: not UTF-8 text"),
         ("a.jsonl.gz", gzip.compress(b"{}"), "compressed with gzip"),
         ("a.txt", lzma.compress(b"a"), "compressed with xz"),
         ("a.csv", bz2.compress(b"a"), "compressed with bzip2"),
         ("a.csv", "prompt,text,format_version\na,b,1\nc,d", "line 3: .* cut off"),
         ("a.tsv", 'prompt\ttext\tformat_version\na\t"b\nc', "line 2: a quoted cell does not end"),
         ("a.csv", b"PK\x03\x04....", "is a workbook"),
-        ("a.txt", b"text\n\0\0", "line 2: a zero byte"),
+        ("a.txt", b"text\n\0\0", "line 2: not UTF-8 text"),
     ],
 )
 def test_a_broken_file_names_its_line_and_the_cause(tmp_path, name, content, message):
