@@ -11,7 +11,7 @@ from typing import Any
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
 from lapa2_ext.control.spans import Span, row_of_spans
-from lapa2_ext.records.reader import Record
+from lapa2_ext.records.source import Record
 
 _LIKE_JSON = re.compile(r"""\s*(\[\s*[\]{"'“]|{\s*["'“])""")
 _SPAN_KEYS = ("text", "boost", "message")

@@ -1,10 +1,8 @@
 """What several commands need. It imports torch only when a model loads."""
 
-import contextlib
 import importlib.util
 import reprlib
 import sys
-from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,8 +12,8 @@ from typer import Option
 from lapa2_ext.cli import processes
 from lapa2_ext.records.columns import Columns, plain
 from lapa2_ext.records.outputs import Input, require_writable
-from lapa2_ext.records.reader import Format, Record, Records
-from lapa2_ext.records.source import STANDARD_INPUT
+from lapa2_ext.records.reader import Format, Records
+from lapa2_ext.records.source import STANDARD_INPUT, Record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -108,16 +106,6 @@ def prompt_records(
     if prompts and path is None:
         return [Record({"prompt": prompt}, place="") for prompt in prompts]
     raise ValueError("give either --prompt or --input")
-
-
-@contextlib.contextmanager
-def blaming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if not record.place:
-            raise
-        raise ValueError(f"{record.place}: {error}") from error
 
 
 def text_in(record: Record, name: str) -> str:

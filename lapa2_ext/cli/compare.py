@@ -22,7 +22,7 @@ from lapa2_ext.cli.steering_options import HeadsOption, PrefillOption, SpanOptio
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.records.outputs import require_writable
-from lapa2_ext.records.reader import Record
+from lapa2_ext.records.source import Record, blaming
 
 if TYPE_CHECKING:
     from lapa2_ext.control.schedules import Schedule
@@ -198,7 +198,7 @@ def _row(
     """Its prompt, the system message that it lacks, its spans, and the texts that are boosted."""
     from lapa2_ext.cli import cells
 
-    with common.blaming(record):
+    with blaming(record.place):
         prompt, spans = cells.prompt_of(record), cells.spans_of(record, span)
         own = cells.systems_of(prompt)[:1]
         boosted = own or [x for x in (prefix, system) if x is not None]

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lapa2_ext.cli.cells import given
-from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.rows import InputRow, RowFlags
 from lapa2_ext.cocon.engine import ContentSteering, contents_and_taus
 from lapa2_ext.control.schedules import LengthAware
-from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line
+from lapa2_ext.records.source import Record, blaming
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +23,7 @@ class ContentFlags(RowFlags):
     def row(self, record: Record) -> InputRow:
         others = {name: x for name, x in record.fields.items() if name != "content"}
         row = super().row(Record(others, record.place))
-        with blaming(record):
+        with blaming(record.place):
             own = given(record, "content")
             if own is None and not self.contents:
                 raise ValueError("--cocon needs --content, or a column `content`")

@@ -13,8 +13,8 @@ from lapa2_ext.cli.schedule_flags import BY_DEFAULT, is_for_rules, recorded_fiel
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.decoding.engine import Engine
 from lapa2_ext.hf import origins
-from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line
+from lapa2_ext.records.source import Record
 
 _RECORDED_OPTIONS = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
 

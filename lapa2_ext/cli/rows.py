@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from lapa2_ext.cli import cells
-from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.method_flags import MethodFlags
 from lapa2_ext.cli.schedule_flags import BY_DEFAULT, ScheduleFlags, fields_of, schedule_from
 from lapa2_ext.control import values
@@ -15,8 +14,8 @@ from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import LengthAware
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.decoding.engine import Engine, RequestGroup
-from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
+from lapa2_ext.records.source import Record, blaming
 
 _OWN_FIELDS = ("prompt", "prefix", "system", "alpha", "messages", "spans", "boost")
 
@@ -32,7 +31,7 @@ class InputRow:
     passed: Line  # the record's other fields
 
     def prepare(self, engine: Engine) -> RequestGroup:
-        with blaming(self.record):
+        with blaming(self.record.place):
             return engine.prepare(self.prompt, self.steering)
 
     def identity(self) -> bytes:
@@ -73,7 +72,7 @@ class RowFlags:
     has_rules: bool  # some row has a system message or a named span
 
     def row(self, record: Record) -> InputRow:
-        with blaming(record):
+        with blaming(record.place):
             prompt, spans = cells.prompt_of(record), cells.spans_of(record, self.spans)
             method = self.method
             if cells.systems_of(prompt) and method.name == "prompt":

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 
 from transformers import PreTrainedModel
 
-from lapa2_ext.cli.common import blaming
 from lapa2_ext.cli.long_run import LongRun
 from lapa2_ext.hf import origins
-from lapa2_ext.records.reader import Record
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
+from lapa2_ext.records.source import Record, blaming
 from lapa2_ext.summarization.engine import SummaryEngine
 
 
@@ -29,7 +28,7 @@ class Summaries(LongRun[Record]):
     def blank(self, row: Record) -> list[Line]:
         others = dict(row.fields)
         article, length = others.pop("article"), others.pop("length")
-        with blaming(row):
+        with blaming(row.place):
             line = {"length": length, "text": "", "long_input": self._engine.check(article, length)}
         return [with_input_fields(line | self.settings, others)]
 

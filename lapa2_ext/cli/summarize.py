@@ -18,7 +18,6 @@ from lapa2_ext.cli.common import (
     OutputOption,
     OverwriteOption,
     ResumeOption,
-    blaming,
     load_summarizer,
     read,
     require_extra,
@@ -26,7 +25,7 @@ from lapa2_ext.cli.common import (
     text_in,
 )
 from lapa2_ext.records.columns import Columns
-from lapa2_ext.records.reader import Record
+from lapa2_ext.records.source import Record, blaming
 from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
 
 
@@ -84,7 +83,7 @@ def _with_length(record: Record, default: int | None) -> Record:
         length = default
     elif whole := re.fullmatch(r"\s*(\d+)([.,]00?)?\s*", str(length)):  # such as "50.0"
         length = int(whole[1])
-    with blaming(record):
+    with blaming(record.place):
         if length is None:
             raise ValueError("give --length, or a length in each row")
         return Record(record.fields | {"length": checked_count("length", length)}, record.place)

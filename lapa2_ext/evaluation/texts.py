@@ -11,8 +11,9 @@ from typing import Any
 from lapa2_ext.control.messages import SYSTEM_ROLES
 from lapa2_ext.evaluation import counting
 from lapa2_ext.records.columns import Columns, plain
-from lapa2_ext.records.reader import Format, Record, Records
+from lapa2_ext.records.reader import Format, Records
 from lapa2_ext.records.results import FORMAT_VERSION, from_table
+from lapa2_ext.records.source import Record
 
 # Ours, an input's that passed through, and the authors'.
 _TARGET_FIELDS = ("target", "label", "sentiment", "topic")

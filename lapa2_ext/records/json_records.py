@@ -8,25 +8,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from lapa2_ext.records.columns import Columns
-from lapa2_ext.records.source import MAX_RECORD, Source
+from lapa2_ext.records.source import MAX_RECORD, Record, Source, blaming, too_large
 
-_VALUE, _ITEM = re.compile(r"\S"), re.compile(r"[^\s,]")  # where the next one starts
-_DECODER = json.JSONDecoder()
+_VISIBLE = re.compile(r"\S")
 
 
-def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record's first line and its fields."""
+def read(source: Source, columns: Columns) -> Iterator[Record]:
     renamed = functools.lru_cache(columns.renamed)
-    for line, value in _values(source, columns):
-        for record in _unwrapped(value, columns):
-            if not isinstance(record, dict):
-                wanted = next(iter(columns.required.values()))
-                raise source.error(line, f"expected an object with a {wanted!r} field")
-            try:
-                names = renamed(tuple(record))
-            except ValueError as error:
-                raise source.error(line, str(error)) from None
-            yield line, dict(zip(names, record.values(), strict=True))
+    wanted, *others = columns.required.values()
+    for line, value in _values(source):
+        items = _list_in(value, columns)
+        for number, item in enumerate([value] if items is None else items, start=1):
+            place = source.place(line) if items is None else f"{source.name}, item {number}"
+            if isinstance(item, str) and items and not others:
+                item = {wanted: item}
+            with blaming(place):
+                if not isinstance(item, dict):
+                    raise ValueError(f"expected an object with a {wanted!r} field")
+                if sum(len(str(x)) for x in item.values()) > MAX_RECORD:
+                    raise ValueError(too_large())
+                fields = dict(zip(renamed(tuple(item)), item.values(), strict=True))
+            yield Record(fields, place)
 
 
 def object_in(line: str) -> dict[str, Any] | None:
@@ -36,42 +38,36 @@ def object_in(line: str) -> dict[str, Any] | None:
         return None
 
 
-def _values(source: Source, columns: Columns) -> Iterator[tuple[int, Any]]:
+def _values(source: Source) -> Iterator[tuple[int, Any]]:
     """JSON Lines is read a line at a time. The text of any other JSON is held as a whole."""
     lines = source.lines(limited=False)
     for number, line in enumerate(lines, start=1):
-        if len(line) <= MAX_RECORD and (value := object_in(line)) is not None:
+        if (value := object_in(line)) is not None:
             yield number, value
         elif line.strip():
-            yield from _document(source, "".join(itertools.chain([line], lines)), number, columns)
+            yield from _one_after_another(source, "".join(itertools.chain([line], lines)), number)
 
 
-def _document(source: Source, text: str, line: int, columns: Columns) -> Iterator[tuple[int, Any]]:
-    """The items of a list, or else values that follow each other."""
-    (first, *others), text = columns.required.values(), text.strip()
-    is_list = text.startswith("[")
-    at, stop = int(is_list), len(text) - (is_list and text.endswith("]"))
-    while found := (_ITEM if is_list else _VALUE).search(text, at, stop):
-        line += text.count("\n", at, found.start())
+def _one_after_another(source: Source, text: str, line: int) -> Iterator[tuple[int, Any]]:
+    """Usually there is one value, but jq writes several."""
+    start = stop = 0
+    while found := _VISIBLE.search(text, stop):
+        line, start = line + text.count("\n", start, found.start()), found.start()
         try:
-            value, at = _DECODER.raw_decode(text, found.start())
+            value, stop = json.JSONDecoder().raw_decode(text, start)
         except json.JSONDecodeError as error:
-            noticed = line + text.count("\n", found.start(), error.pos)
+            noticed = line + text.count("\n", start, error.pos)
             where = f", noticed in line {noticed}" * (noticed != line)
             cause = error.msg.removesuffix(" at") + where
             raise source.error(line, f"not valid JSON ({cause})") from None
         except RecursionError:
             raise source.error(line, "not valid JSON (it is nested too deeply)") from None
-        if at - found.start() > MAX_RECORD:
-            raise source.too_large(line)
-        yield line, {first: value} if is_list and isinstance(value, str) and not others else value
-        line += text.count("\n", found.start(), at)
-    if is_list and stop == len(text):
-        raise source.error(line, "not valid JSON (the list lacks its closing bracket)")
+        yield line, value
 
 
-def _unwrapped(value: Any, columns: Columns) -> list[Any]:
+def _list_in(value: Any, columns: Columns) -> list[Any] | None:
+    """The value if it is a list, or else the one list of records that it holds."""
     if not isinstance(value, dict) or not columns.missing([*value]):
-        return [value]
+        return value if isinstance(value, list) else None
     lists = [x for x in value.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-    return lists[0] if len(lists) == 1 and not columns.missing([*lists[0][0]]) else [value]
+    return lists[0] if len(lists) == 1 and not columns.missing([*lists[0][0]]) else None

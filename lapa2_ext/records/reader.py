@@ -3,14 +3,12 @@
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
 
 from lapa2_ext.records import json_records, tables
 from lapa2_ext.records.columns import Columns
-from lapa2_ext.records.source import MAX_RECORD, Source
+from lapa2_ext.records.source import MAX_RECORD, Record, Source
 
 
 class Format(StrEnum):
@@ -22,12 +20,6 @@ class Format(StrEnum):
 _SUFFIXES = {".json": Format.json, ".jsonl": Format.json, ".csv": Format.csv, ".tsv": Format.csv}
 _LIKE_JSON = re.compile(r'\{\s*("|$)|\[\s*([{"]|$)')
 _LIKE_A_HEADER = re.compile(r'"?\w[\w ]*"?([,;\t]"?\w[\w ]*"?)+')
-
-
-@dataclass(frozen=True)
-class Record:
-    fields: dict[str, Any]
-    place: str  # "prompts.jsonl, line 3", for messages
 
 
 class Records:
@@ -56,8 +48,7 @@ class Records:
     def __iter__(self) -> Iterator[Record]:
         read_text = _read_document if self._whole else _read_lines
         read = {"json": json_records.read, "csv": tables.read, "text": read_text}[self.format]
-        for line, fields in read(self._source, self._columns):
-            yield Record(fields, self._source.place(line))
+        return read(self._source, self._columns)
 
     def _guess_format(self, suffix: str) -> Format:
         pieces = enumerate(map(str.strip, self._source.pieces()), start=1)
@@ -86,21 +77,21 @@ class Records:
         return Format.csv if suffix != ".txt" and _LIKE_A_HEADER.fullmatch(first) else Format.text
 
 
-def _read_lines(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
+def _read_lines(source: Source, columns: Columns) -> Iterator[Record]:
     name = _only_column(columns)
     for number, line in enumerate(source.lines(), start=1):
         if line.strip():
-            yield number, {name: line.rstrip()}
+            yield Record({name: line.rstrip()}, source.place(number))
 
 
-def _read_document(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
+def _read_document(source: Source, columns: Columns) -> Iterator[Record]:
     name, text = _only_column(columns), io.StringIO()
     for piece in source.pieces():
         text.write(piece)
         if text.tell() > MAX_RECORD:
             raise source.too_large(1)
     if document := text.getvalue().strip():
-        yield 1, {name: document}
+        yield Record({name: document}, source.place(1))
 
 
 def _only_column(columns: Columns) -> str:

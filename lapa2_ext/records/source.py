@@ -1,5 +1,6 @@
 """A file or standard input as text, which can be read several times in constant memory."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,7 +9,9 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 STANDARD_INPUT = Path("-")
 MAX_RECORD = 16_000_000  # characters: five times War and Peace
@@ -30,6 +33,26 @@ _PACKED = {
     b"{\\rtf": "an RTF document; save it as plain text",
 }
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")  # a zero byte, or one that could not be decoded
+
+
+@dataclass(frozen=True)
+class Record:
+    fields: dict[str, Any]
+    place: str  # "prompts.jsonl, line 3", for messages
+
+
+@contextlib.contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not place:
+            raise
+        raise ValueError(f"{place}: {error}") from error
+
+
+def too_large() -> str:
+    return f"the record is longer than the limit of {MAX_RECORD:,} characters"
 
 
 class Source:
@@ -66,7 +89,7 @@ class Source:
         return ValueError(f"{self.place(line)}: {cause}")
 
     def too_large(self, line: int) -> ValueError:
-        return self.error(line, f"the record is longer than the limit of {MAX_RECORD:,} characters")
+        return self.error(line, too_large())
 
     def place(self, line: int) -> str:
         return f"{self.name}, line {line}"

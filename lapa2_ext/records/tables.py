@@ -3,10 +3,10 @@
 import csv
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lapa2_ext.records.columns import Columns
-from lapa2_ext.records.source import MAX_RECORD, Source
+from lapa2_ext.records.source import MAX_RECORD, Record, Source, blaming
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # for one column, where a comma is part of the text
@@ -69,16 +69,13 @@ def _names(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record's first line and its fields."""
+def read(source: Source, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD + 1))
     headers = _headers(source, columns)
     if (header := headers[0] if headers else _likeliest_header(source)) is None:
         return
-    try:
+    with blaming(source.place(header.line)):
         names = columns.renamed([x or f"column_{i}" for i, x in enumerate(header.names, start=1)])
-    except ValueError as error:
-        raise source.error(header.line, str(error)) from None
     _doubt_header(source, header, headers[1:])
     present = [name for name in columns.required if name in names] or [str(columns.stand_in)]
     needed, is_ours = 1 + max(map(names.index, present)), "format_version" in names
@@ -100,7 +97,8 @@ def read(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]
         if not is_ours:
             spills.check(row)
         named = zip(names, header.names, itertools.chain(cells, itertools.repeat("")), strict=False)
-        yield line, {name: cell for name, given, cell in named if given or cell.strip()}
+        fields = {name: cell for name, given, cell in named if given or cell.strip()}
+        yield Record(fields, source.place(line))
 
 
 class _Spills:

@@ -107,7 +107,7 @@ def test_a_clear_file_gets_no_warning(tmp_path, recwarn, name):
 @pytest.mark.parametrize(
     "content",
     [
-        '[{"prompt": "a", "x": NaN}, {"prompt": "b"},]',
+        '[{"prompt": "a", "x": NaN}, {"prompt": "b"}]',
         '{\n "prompt": "a"\n}\n{\n "prompt": "b"\n}',
         '{"prompt": "a"} {"prompt": "b"}',
     ],
@@ -137,7 +137,8 @@ def test_another_column_displaces_ours_and_nothing_is_lost(tmp_path):
             "line 3: there is no 'prompt', only 'text'",
         ),
         ("a.jsonl", '{"prompt": "a"}\n7\n', "line 2: expected an object"),
-        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}', "line 3: .* closing bracket"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}', "line 1: .* noticed in line 3"),
+        ("a.json", '[{"prompt": "a"}, {"text": "b"}]', "item 2: there is no 'prompt'"),
         ("a.jsonl", "\n", "holds no records"),
         ("a.csv", "id,prompt\n", "holds no records"),
         ("a.csv", "Title\nid;question\n1;a", "line 2: there is no 'prompt', only 'id', 'question'"),
@@ -171,7 +172,7 @@ def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, form):
     assert len(read(tmp_path, name, form.format("x" * 4_000_000))[-1]["prompt"]) >= 4_000_000
     for module in (source, tables, json_records):
         monkeypatch.setattr(module, "MAX_RECORD", 1000)
-    with pytest.raises(ValueError, match=r"line 2: .* limit of 1,000"):
+    with pytest.raises(ValueError, match=r"(line 2|item 1): .* limit of 1,000"):
         read(tmp_path, name, form.format("x" * (600 if name == "a.csv" else 200_000)))
 
 

@@ -32,7 +32,7 @@ from lapa2_ext.cli.train.shared import (
 )
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.outputs import require_writable
-from lapa2_ext.records.reader import Record
+from lapa2_ext.records.source import Record
 
 _MOST_LABELS = 64  # beyond, the column is hardly one of classes
 
