@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import psutil
 import torch
-from accelerate.utils.memory import find_executable_batch_size, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 T = TypeVar("T")
 
@@ -28,30 +28,24 @@ class BatchLimit:
 
     def run(self, job: Callable[[int], T], left: int, least: int = 1) -> T:
         """`job` takes a batch size, which is between `least` and the items that are `left`."""
-        size, cause = max(min(self.size, left), least), ""
-
-        def attempt(size: int) -> T:
-            nonlocal cause
+        size = max(min(self.size, left), least)
+        while True:
             try:
                 return job(size)
-            except (MemoryError, torch.OutOfMemoryError) as error:
-                cause = f" ({error})" if str(error) else ""
-                raise RuntimeError("The batch ran out of memory.") from error  # accelerate's cue
-
-        def halve() -> int:
-            nonlocal size
-            if size <= least:
-                raise torch.OutOfMemoryError(f"out of memory{cause}; lower {self.remedy}")
+            except (MemoryError, RuntimeError) as error:
+                if not _is_lack_of_memory(error):
+                    raise
+                if size <= least:
+                    cause = f" ({error})" if str(error) else ""
+                    message = f"out of memory{cause}; lower {self.remedy}"
+                    raise torch.OutOfMemoryError(message) from error
+            clear_device_cache(garbage_collection=True)
             self.size = size = max(size // 2, least)
             warnings.warn(
                 f"out of memory; going on with {size} {self.items} at a time", stacklevel=1
             )
-            return size
 
-        try:  # accelerate collects garbage before each first try, which would slow every batch
-            return attempt(size)
-        except RuntimeError as error:
-            if not should_reduce_batch_size(error):
-                raise
-        result: T = find_executable_batch_size(attempt, halve(), halve)()
-        return result
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_named or should_reduce_batch_size(error)
