@@ -18,9 +18,8 @@ from transformers import PreTrainedTokenizerBase
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.hf.locator import Locator, Message, common_end, common_start, decode, encode
 
-# Digits and punctuation survive whatever a template does to a text: JSON, repr, upper case.
 _OPEN, _CLOSE, _TYPED = "<", ">", "="
-_MARK = re.compile(r"@735102([<>=])(\d*)@")
+_Places = list[tuple[str, int, int]]  # a mark's kind, its number, and the characters before it
 
 
 def render(
@@ -43,11 +42,53 @@ def special_names(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
+class Marks:
+    """Marks around each message's words. They are random, so no user can type one."""
+
+    def __init__(self) -> None:
+        # Digits and punctuation survive whatever a template does to a text: JSON, repr, upper case.
+        self._lead = f"@{secrets.randbelow(10**12)}"
+
+    def mark(self, kind: str, number: int = 0) -> str:
+        return f"{self._lead}{kind}{number}@"
+
+    def around(self, messages: Sequence[Mapping[str, Any]]) -> Messages:
+        """A content may be a text, or a list of parts that each have one."""
+        marked = copy.deepcopy([*map(dict, messages)])
+        for number, message in enumerate(marked):
+            is_list = isinstance(message.get("content"), list)
+            parts, key = (message["content"], "text") if is_list else ([message], "content")
+            if worded := [x for x in parts if _has_words(x, key)]:
+                lead, words, tail = worded[0][key].partition(worded[0][key].strip())
+                worded[0][key] = lead + self.mark(_OPEN, number) + words + tail
+                lead, words, tail = worded[-1][key].partition(worded[-1][key].strip())
+                worded[-1][key] = lead + words + self.mark(_CLOSE, number) + tail
+        return marked
+
+    def places(self, marked: str, text: str) -> _Places | None:
+        """None unless `marked` is `text` with marks. White space is not counted, because a mark
+        keeps a template from trimming it."""
+        pieces = re.split(rf"{self._lead}([<>=])(\d+)@", marked)
+        if _squeezed("".join(pieces[::3])) != _squeezed(text):
+            return None
+        counts = itertools.accumulate(len(_squeezed(piece)) for piece in pieces[::3])
+        return [*zip(pieces[1::3], map(int, pieces[2::3]), counts, strict=False)]
+
+    def found(self, messages: Messages, marked: str, text: str) -> list[Message]:
+        """Where the messages lie in a `text` that others have rendered."""
+        if (places := self.places(marked, text)) is None:
+            raise ValueError(
+                "the messages cannot be found in the prompt: it was cut short, or the chat "
+                "template rewrites them"
+            )
+        return _located(messages, _parts(messages, places, text), text)
+
+
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> None:
         """`options` are the chat template's."""
         self._tokenizer, self._options = tokenizer, options
-        self._special = special_names(tokenizer)
+        self._special, self._marks = special_names(tokenizer), Marks()
 
     def text(self, text: str) -> list[int]:
         return encode(self._splitter if self._special.search(text) else self._tokenizer, text)
@@ -55,23 +96,19 @@ class Encoder:
     def chat(self, messages: Messages, name: str) -> tuple[list[int], Locator | None]:
         """The tokens, and their locator unless the marks changed what the template wrote."""
         text = render(self._tokenizer, messages, self._options)
-        marked = [self._with_marks(number, message) for number, message in enumerate(messages)]
+        with_marks = self._marks.around(self._with_typed(messages))
         data = {x: self._with_typed(self._options.get(x)) for x in ("tools", "documents")}
-        pieces = _MARK.split(render(self._tokenizer, marked, {**self._options, **data}))
-        texts, marks = pieces[::3], [*zip(pieces[1::3], pieces[2::3], strict=True)]
-        # White space is left out of the count, because a mark keeps a template from trimming it.
-        visible, squeezed = _visible(text), _squeezed(text)
-        if _squeezed("".join(texts)) != squeezed:
-            if _TYPED in pieces[1::3]:
+        marked = render(self._tokenizer, with_marks, {**self._options, **data})
+        if (places := self._marks.places(marked, text)) is None:
+            if self._marks.mark(_TYPED) in marked:
                 raise ValueError("this chat template cannot keep a special token's name as text")
             return self._encoded(text, ()), None
-        counts = [*itertools.accumulate(len(_squeezed(piece)) for piece in texts)]
-        typed = {visible[n] for n, mark in zip(counts, marks, strict=False) if mark[0] == _TYPED}
-        ids = self._encoded(text, typed)
+        visible = _visible(text)
+        ids = self._encoded(text, {visible[count] for kind, _, count in places if kind == _TYPED})
 
         locator = Locator(self._tokenizer, ids, name)
-        parts = _parts(messages, marks, counts, squeezed)
-        locator.messages = _located(messages, self._moved(parts, text, locator.text), locator.text)
+        parts = self._moved(_parts(messages, places, text), text, locator.text)
+        locator.messages = _located(messages, parts, locator.text)
         return ids, locator
 
     @functools.cached_property
@@ -81,17 +118,10 @@ class Encoder:
         splitter.split_special_tokens = True
         return splitter
 
-    def _with_marks(self, number: int, given: dict[str, Any]) -> dict[str, Any]:
-        message: dict[str, Any] = self._with_typed(given)
-        if isinstance(content := message.get("content"), str) and content.strip():
-            lead, words, tail = content.partition(content.strip())
-            message["content"] = lead + _mark(_OPEN, number) + words + _mark(_CLOSE, number) + tail
-        return message
-
     def _with_typed(self, value: Any) -> Any:
         """A copy with a mark before each name of a special token."""
         if isinstance(value, str):
-            return self._special.sub(lambda name: _mark(_TYPED, "") + name[0], value)
+            return self._special.sub(lambda name: self._marks.mark(_TYPED) + name[0], value)
         if isinstance(value, Mapping):
             return {self._with_typed(key): self._with_typed(x) for key, x in value.items()}
         return [*map(self._with_typed, value)] if isinstance(value, list | tuple) else value
@@ -121,48 +151,17 @@ class Encoder:
         return [(new[start], new[stop]) for start, stop in parts]
 
 
-class Marks:
-    """The same marks for a chat that others render. They are random, so no user can type one."""
-
-    def __init__(self) -> None:
-        self._lead = f"@{secrets.randbelow(10**12)}"
-
-    def around(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """A content may be a text, or a list of parts that each have one."""
-        marked = []
-        for number, message in enumerate(messages):
-            content: Any = message.get("content")
-            is_list = isinstance(content, list)
-            parts = [dict(x) for x in content] if is_list else [{"text": content}]
-            if worded := [x for x in parts if isinstance(x["text"], str) and x["text"].strip()]:
-                lead, words, tail = worded[0]["text"].partition(worded[0]["text"].strip())
-                worded[0]["text"] = f"{lead}{self._lead}{_OPEN}{number}@{words}{tail}"
-                lead, words, tail = worded[-1]["text"].partition(worded[-1]["text"].strip())
-                worded[-1]["text"] = f"{lead}{words}{self._lead}{_CLOSE}{number}@{tail}"
-            marked.append({**message, "content": parts if is_list else parts[0]["text"]})
-        return marked
-
-    def found(self, messages: Messages, marked: str, text: str) -> list[Message]:
-        """Where the messages lie in `text`. `marked` is the same with the marks."""
-        pieces = re.split(rf"{self._lead}([<>])(\d+)@", marked)
-        texts, marks = pieces[::3], [*zip(pieces[1::3], pieces[2::3], strict=True)]
-        if _squeezed("".join(texts)) != _squeezed(text):
-            raise ValueError(
-                "the messages cannot be found in the prompt: it was cut short, or the chat "
-                "template rewrites them"
-            )
-        counts = [*itertools.accumulate(len(_squeezed(piece)) for piece in texts)]
-        return _located(messages, _parts(messages, marks, counts, _squeezed(text)), text)
+def _has_words(part: object, key: str) -> bool:
+    return isinstance(part, dict) and isinstance(part.get(key), str) and bool(part[key].strip())
 
 
-def _parts(
-    messages: Messages, marks: Sequence[tuple[str, str]], counts: Sequence[int], squeezed: str
-) -> list[tuple[int, int]]:
-    """Each message's words, in visible characters. `counts` has those that precede each mark."""
-    edges: dict[tuple[str, str], int] = {}
-    for mark, count in zip(marks, counts, strict=False):
-        edges.setdefault(mark, count)
-    return [_words(str(n), x, edges, squeezed) for n, x in enumerate(messages)]
+def _parts(messages: Messages, places: _Places, text: str) -> list[tuple[int, int]]:
+    """Each message's words, in visible characters."""
+    firsts, squeezed = {(kind, n): count for kind, n, count in reversed(places)}, _squeezed(text)
+    return [
+        _words(message, firsts.get((_OPEN, n)), firsts.get((_CLOSE, n)), squeezed)
+        for n, message in enumerate(messages)
+    ]
 
 
 def _located(messages: Messages, parts: Sequence[tuple[int, int]], text: str) -> list[Message]:
@@ -174,19 +173,14 @@ def _located(messages: Messages, parts: Sequence[tuple[int, int]], text: str) ->
 
 
 def _words(
-    number: str, message: dict[str, Any], edges: dict[tuple[str, str], int], text: str
+    message: dict[str, Any], start: int | None, stop: int | None, text: str
 ) -> tuple[int, int]:
     """A template may keep only one end of a message, as when it drops a reply's reasoning."""
-    start, stop = edges.get((_OPEN, number)), edges.get((_CLOSE, number))
     words = _squeezed(str(message.get("content")))
     if start is None:
         stop = stop or 0
         return stop - len(common_end(words, text[:stop])), stop
     return start, start + len(common_start(words, text[start:])) if stop is None else stop
-
-
-def _mark(kind: str, number: object) -> str:
-    return f"@735102{kind}{number}@"
 
 
 def _squeezed(text: str) -> str:
