@@ -1,9 +1,6 @@
 """Times whole generations, sampled with top-k 200, against the stock `generate()` with no bias."""
 
 import functools
-import os
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -64,44 +61,14 @@ def check(runs: dict[str, Callable[..., object]], tolerance: float) -> None:
             raise SystemExit(f"the logits are off by {error:.1%}")
 
 
-def in_another_version(folder: str) -> Callable[[], object]:
-    """Starts this script on that package. Each call has it generate once, and waits for that."""
-    worker = subprocess.Popen(
-        [sys.executable, *sys.argv, "--earlier", "-"],
-        env=os.environ | {"PYTHONPATH": folder},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-
-    def wait() -> None:
-        if not worker.stdout.readline().startswith(os.path.realpath(folder)):
-            raise SystemExit(f"the package in {folder} did not run")
-
-    wait()
-    return lambda: (print(file=worker.stdin, flush=True), wait())
-
-
-def serve(call: Callable[[], object]) -> None:
-    print(os.path.realpath(lapa2_ext.__file__), flush=True)
-    for _ in sys.stdin:
-        call()
-        print(os.path.realpath(lapa2_ext.__file__), flush=True)
-
-
 def main() -> None:
-    options = harness.arguments(__doc__, earlier="a built checkout of another version, to time too")
+    options = harness.arguments(__doc__)
     shape, row_counts, tokens, rounds = QUICK if options.quick else SETTINGS[options.device]
     (model, tokenizer), table = random_model(shape, options.device), harness.Table()
-    for rows in row_counts[: 1 if options.earlier else None]:
+    for rows in row_counts:
         runs = contenders(model, tokenizer, rows)
         check(runs, tolerance=1e-4 if model.dtype == torch.float32 else 0.15)
         calls = {name: functools.partial(run, max_new_tokens=tokens) for name, run in runs.items()}
-        if options.earlier == "-":
-            serve(calls["generate"])
-            return
-        if options.earlier:
-            calls["generate, earlier"] = in_another_version(options.earlier)
         times = harness.medians(calls, rounds, options.device)
         for name, time in times.items():
             case = {"model": shape, "rows": rows, "tokens": tokens, "loop": name}

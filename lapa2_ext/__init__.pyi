@@ -1,0 +1,33 @@
+# The public names. `as` marks each as exported.
+from .cocon.generate import generate_cocon as generate_cocon
+from .cocon.generate import load_cocon as load_cocon
+from .control.methods import Air as Air
+from .control.methods import Contrastive as Contrastive
+from .control.methods import Method as Method
+from .control.methods import Palette as Palette
+from .control.methods import PreAdd as PreAdd
+from .control.methods import PrefixTuning as PrefixTuning
+from .control.methods import Prompt as Prompt
+from .control.schedules import Constant as Constant
+from .control.schedules import HeadFloor as HeadFloor
+from .control.schedules import LengthAware as LengthAware
+from .control.schedules import Reading as Reading
+from .control.schedules import RuleBias as RuleBias
+from .control.schedules import RuleGain as RuleGain
+from .control.schedules import Schedule as Schedule
+from .control.schedules import ShareFloor as ShareFloor
+from .control.spans import Span as Span
+from .decoding.engine import Result as Result
+from .decoding.generate import generate as generate
+from .decoding.score import Score as Score
+from .decoding.score import score as score
+from .evaluation.evaluate import evaluate as evaluate
+from .hf.prefix_files import load_prefixes as load_prefixes
+from .hf.steer import steer as steer
+from .hf.steer import steered as steered
+from .ops.attention import biased_attention as biased_attention
+from .summarization.summarize import summarize as summarize
+from .transformer_xl.generate import generate_xl as generate_xl
+from .transformer_xl.generate import load_xl as load_xl
+
+__version__: str
