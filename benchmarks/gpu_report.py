@@ -54,11 +54,11 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
     programs = ["gpu_ptx", "gpu_attention"] if on_gpu else ["cpu_attention", "cpu_linear"]
     pytest = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "pytest", "-q", "--tb=short"]
     if on_gpu:
-        parts = ("ops", "attention", "hf", "decoding", "serving")
+        parts = ("ops", "attention", "prompts", "hf", "engine", "serving")
         pytest += ["-m", "gpu", *(f"python_tests/{part}" for part in parts)]
         pytest += ["-n", "14"] if util.find_spec("xdist") else []  # Triton compiles for each case
     else:
-        pytest += ["python_tests/decoding/test_loop.py"]
+        pytest += ["python_tests/engine/test_loop.py"]
 
     def benchmark(name: str, seconds: int) -> Stage:
         command = [sys.executable, f"benchmarks/{name}.py", "--device", device]

@@ -8,11 +8,8 @@ from collections.abc import Callable, Mapping
 import torch
 
 
-def arguments(description: str | None, **own: str) -> argparse.Namespace:
-    """`own` has the help for each further option, which takes a text."""
+def arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    for name, text in own.items():
-        parser.add_argument(f"--{name}", help=text)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to rehearse the run")

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lapa2_ext
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.hf.requests import RequestBuilder
+from lapa2_ext.prompts.requests import RequestBuilder
 
 TOKENS = (2, 64, 256)
 SAMPLES = 8

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from transformers import AutoModelForSeq2SeqLM
 
 from lapa2_ext import evaluate, summarize
-from lapa2_ext.cli.train import summarizer as defaults
+from lapa2_ext.cli import train_summarizer as defaults
 from lapa2_ext.hf import loading
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Records

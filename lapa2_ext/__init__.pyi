@@ -17,10 +17,10 @@ from .control.schedules import RuleGain as RuleGain
 from .control.schedules import Schedule as Schedule
 from .control.schedules import ShareFloor as ShareFloor
 from .control.spans import Span as Span
-from .decoding.engine import Result as Result
-from .decoding.generate import generate as generate
-from .decoding.score import Score as Score
-from .decoding.score import score as score
+from .engine.engine import Result as Result
+from .engine.generate import generate as generate
+from .engine.score import Score as Score
+from .engine.score import score as score
 from .evaluation.evaluate import evaluate as evaluate
 from .hf.prefix_files import load_prefixes as load_prefixes
 from .hf.steer import steer as steer

@@ -13,10 +13,11 @@ from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.hf import models, origins, patches, runner, soft
+from lapa2_ext.engine import runner
+from lapa2_ext.hf import models, origins, patches, soft
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.models import Model
-from lapa2_ext.hf.requests import RequestBuilder
+from lapa2_ext.prompts.requests import RequestBuilder
 
 _VALUE_SCALE = 0.22  # a head has many weights on the value, so each learns more slowly
 # The weight of the divergence from the plain model. That is the KL in both directions: from the

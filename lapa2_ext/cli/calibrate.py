@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from lapa2_ext.cli import common
-from lapa2_ext.cli.train.shared import RestartOption, SeedOption, checkpoint_for, start
+from lapa2_ext.cli.train_shared import RestartOption, SeedOption, checkpoint_for, start
 from lapa2_ext.records.outputs import require_writable
 
 _GROUPS = 2  # of lessons in a step, unless there are more processes

@@ -16,7 +16,7 @@ from lapa2_ext.control import values
 if TYPE_CHECKING:
     from lapa2_ext.control.messages import Messages
     from lapa2_ext.control.steering import Steering
-    from lapa2_ext.decoding.engine import Engine
+    from lapa2_ext.engine.engine import Engine
 
 _HELP = "/boost X sets the boost, /reset forgets the conversation, and /quit or Ctrl-D ends it."
 
@@ -55,11 +55,12 @@ def chat(
 
     from transformers import DynamicCache, TextStreamer
 
-    from lapa2_ext.cli.schedule_flags import ScheduleFlags
     from lapa2_ext.control.spans import row_of_spans
     from lapa2_ext.control.steering import Steering
-    from lapa2_ext.decoding.engine import Engine
-    from lapa2_ext.hf import models, runner
+    from lapa2_ext.engine import runner
+    from lapa2_ext.engine.engine import Engine
+    from lapa2_ext.hf import models
+    from lapa2_ext.jobs.schedule_flags import ScheduleFlags
 
     steering = Steering(
         (values.text("--system", system),),
@@ -107,7 +108,7 @@ class _Conversation:
         return is_terminal or not failed
 
     def _take(self, line: str) -> None:
-        from lapa2_ext.cli.cells import number
+        from lapa2_ext.jobs.cells import number
 
         match line.split(maxsplit=1):
             case []:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from lapa2_ext.cli import processes
+from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import Columns, plain
 from lapa2_ext.records.outputs import Input, require_writable
 from lapa2_ext.records.reader import Format, Records

@@ -117,11 +117,11 @@ def compare(
         common.require_extra("evaluate", "matplotlib")
 
     from lapa2_ext import evaluate, generate
-    from lapa2_ext.cli.schedule_flags import ScheduleFlags
     from lapa2_ext.control.schedules import LengthAware
     from lapa2_ext.evaluation.comparison import Run, draw, draw_checks
     from lapa2_ext.evaluation.shares import Watched
     from lapa2_ext.hf import models
+    from lapa2_ext.jobs.schedule_flags import ScheduleFlags
 
     rows = [_row(record, prefix, system, span) for record in records]
     prompts, systems, spans, boosted = map(list, zip(*rows, strict=True))
@@ -139,7 +139,7 @@ def compare(
     write: Callable[..., Any] = functools.partial(generate, network, tokenizer, **shared)
 
     if checks:
-        from lapa2_ext.cli.trial import Trial, settings_to_try
+        from lapa2_ext.jobs.trial import Trial, settings_to_try
 
         write = functools.partial(write, do_sample=bool(samples), num_return_sequences=samples or 1)
         trial = Trial(write, prompts, boosted, checks, prefill, heads, has_rules)
@@ -196,7 +196,7 @@ def _row(
     record: Record, prefix: str | None, system: str | None, span: list[str] | None
 ) -> "tuple[str | Messages, str | None, tuple[Span, ...] | None, list[str]]":
     """Its prompt, the system message that it lacks, its spans, and the texts that are boosted."""
-    from lapa2_ext.cli import cells
+    from lapa2_ext.jobs import cells
 
     with blaming(record.place):
         prompt, spans = cells.prompt_of(record), cells.spans_of(record, span)

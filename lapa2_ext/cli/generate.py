@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lapa2_ext.cli import processes
 from lapa2_ext.cli import steering_options as shared
 from lapa2_ext.cli.common import (
     DEFAULT_CHAT_MODEL,
@@ -28,7 +27,8 @@ from lapa2_ext.cli.common import (
     prompt_records,
     require_output,
 )
-from lapa2_ext.cli.method_flags import MethodFlags, MethodName
+from lapa2_ext.jobs import processes
+from lapa2_ext.jobs.method_flags import MethodFlags, MethodName
 
 
 def generate(
@@ -144,13 +144,13 @@ def generate(
 
     from transformers import TextStreamer
 
-    from lapa2_ext.cli.contents import ContentFlags
-    from lapa2_ext.cli.generation import Generation
-    from lapa2_ext.cli.rows import RowFlags, has_rule
-    from lapa2_ext.cli.schedule_flags import ScheduleFlags, fields_of
     from lapa2_ext.cocon.block import Block
     from lapa2_ext.cocon.engine import ContentEngine
-    from lapa2_ext.decoding.engine import Engine
+    from lapa2_ext.engine.engine import Engine
+    from lapa2_ext.jobs.contents import ContentFlags
+    from lapa2_ext.jobs.generation import Generation
+    from lapa2_ext.jobs.rows import RowFlags, has_rule
+    from lapa2_ext.jobs.schedule_flags import ScheduleFlags, fields_of
 
     schedule_flags = ScheduleFlags(floor, alpha, bias, echo_guard, prefill, heads)
     schedule, _ = schedule_flags.schedules()

@@ -14,10 +14,10 @@ from lapa2_ext.cli.evaluate import evaluate
 from lapa2_ext.cli.generate import generate
 from lapa2_ext.cli.groups import add, group
 from lapa2_ext.cli.summarize import summarize
-from lapa2_ext.cli.train.cocon import cocon
-from lapa2_ext.cli.train.prefix import prefix
-from lapa2_ext.cli.train.summarizer import summarizer
-from lapa2_ext.cli.train.xl import xl
+from lapa2_ext.cli.train_cocon import cocon
+from lapa2_ext.cli.train_prefix import prefix
+from lapa2_ext.cli.train_summarizer import summarizer
+from lapa2_ext.cli.train_xl import xl
 
 app = group(
     "Keep a prefix or system prompt in control of a long generation (LaPA²).",

@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Option
 
-from lapa2_ext.cli import processes
 from lapa2_ext.cli.common import (
     ALIASES,
     ArticleColumnOption,
@@ -24,6 +23,7 @@ from lapa2_ext.cli.common import (
     require_output,
     text_in,
 )
+from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.source import Record, blaming
 from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
@@ -63,7 +63,7 @@ def summarize(
         _with_length(record, length)
     require_extra("summarize", "syntok")
 
-    from lapa2_ext.cli.summaries import Summaries
+    from lapa2_ext.jobs.summaries import Summaries
     from lapa2_ext.summarization.engine import SummaryEngine
 
     with processes.joined(device) as own_device:

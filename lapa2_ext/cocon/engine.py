@@ -20,8 +20,8 @@ from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.schedules import Constant, LengthAware, Schedule
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.decoding.batch import left_padded
-from lapa2_ext.decoding.engine import Engine, RequestGroup
+from lapa2_ext.engine.batch import left_padded
+from lapa2_ext.engine.engine import Engine, RequestGroup
 from lapa2_ext.hf import models, origins
 from lapa2_ext.hf.models import Model
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lapa2_ext.hf import models, runner
+from lapa2_ext.engine import runner
+from lapa2_ext.hf import models
 
 Edit = Callable[[Tensor], Tensor]  # on states, [rows, tokens, width]
 

@@ -1,1 +1,1 @@
-"""All that touches the internals of transformers."""
+"""A bias inside a transformers model."""

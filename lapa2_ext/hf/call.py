@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.hf import guidance, models, padding, patches, runner
+from lapa2_ext.engine import runner
+from lapa2_ext.hf import guidance, models, padding, patches
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, tracking
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from lapa2_ext.attention.metadata import Layers
-from lapa2_ext.hf.requests import Request
+from lapa2_ext.prompts.requests import Request
 
 _NOTE = "lapa2_contents"
 _KEYWORDS = ("cache", "past_key_values")

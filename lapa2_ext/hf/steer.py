@@ -17,13 +17,14 @@ from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import Never, steering_of_rows
-from lapa2_ext.hf import call, guards, kept_cache, models, padding, patches
+from lapa2_ext.hf import call, kept_cache, models, padding, patches
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
-from lapa2_ext.hf.requests import RequestBuilder
 from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.twin import twin_of
+from lapa2_ext.prompts import guards
+from lapa2_ext.prompts.requests import RequestBuilder
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _Plan = tuple[call.GenerateCall, kept_cache.Contents]

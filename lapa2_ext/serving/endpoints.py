@@ -15,8 +15,8 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 
 from lapa2_ext.control.messages import SYSTEM_ROLES, checked_messages, words_of
-from lapa2_ext.hf.chat import Marks
-from lapa2_ext.hf.locator import Locator, decode
+from lapa2_ext.prompts.chat import Marks
+from lapa2_ext.prompts.locator import Locator, decode
 from lapa2_ext.serving import payload, plugin
 from lapa2_ext.serving.steerer import Steered, Steerer
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.hf.echo import OPENING_TOKENS, EchoGuard
-from lapa2_ext.hf.never import Ban, forbid, vocabulary_of
+from lapa2_ext.prompts.echo import OPENING_TOKENS, EchoGuard
+from lapa2_ext.prompts.never import Ban, forbid, vocabulary_of
 from lapa2_ext.serving.payload import Payload
 
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from lapa2_ext.hf.echo import EchoGuard
-from lapa2_ext.hf.locator import Locator
-from lapa2_ext.hf.requests import Request, RequestBuilder
+from lapa2_ext.prompts.echo import EchoGuard
+from lapa2_ext.prompts.locator import Locator
+from lapa2_ext.prompts.requests import Request, RequestBuilder
 from lapa2_ext.serving import biases, checkpoints, payload, plugin
 from lapa2_ext.serving.payload import Payload
 from lapa2_ext.serving.settings import Settings, parse

@@ -17,7 +17,8 @@ from torch.nn.functional import cross_entropy
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.control.soft import SoftPrefix
-from lapa2_ext.hf import models, origins, patches, runner, soft
+from lapa2_ext.engine import runner
+from lapa2_ext.hf import models, origins, patches, soft
 from lapa2_ext.training.passages import Example
 
 _WIDTH = 512

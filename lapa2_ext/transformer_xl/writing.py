@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.control.schedules import length_aware
-from lapa2_ext.decoding.sampling import Sampler
+from lapa2_ext.engine.sampling import Sampler
 from lapa2_ext.transformer_xl.model import START, Memory, TransformerXL, trimmed
 
 

@@ -12,9 +12,9 @@ from transformers import CompileConfig
 
 from lapa2_ext import HeadFloor, RuleGain, Span, generate, score, steer, steered
 from lapa2_ext.control.schedules import RuleBias
-from lapa2_ext.decoding.replay import HostSyncs
+from lapa2_ext.engine.replay import HostSyncs
+from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.hf.rotations import rotations_of
-from lapa2_ext.hf.runner import ModelRunner
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:from token", "error:lapa2_ext falls back", "error:the rotary encoding"

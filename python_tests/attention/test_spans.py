@@ -9,9 +9,9 @@ from support.spans import assert_logits, expected_logits
 from transformers import CompileConfig
 
 from lapa2_ext import Constant, HeadFloor, LengthAware, ShareFloor, Span, generate, score, steer
-from lapa2_ext.decoding.replay import HostSyncs
+from lapa2_ext.engine.replay import HostSyncs
+from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.hf import masks
-from lapa2_ext.hf.runner import ModelRunner
 from lapa2_ext.ops import prefill, pytorch
 
 pytestmark = pytest.mark.filterwarnings("ignore:from token", "error:lapa2_ext falls back")

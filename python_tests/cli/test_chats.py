@@ -9,7 +9,7 @@ import pytest
 from support.chats import chat, chat_model, letter_tokenizer
 
 from lapa2_ext import Constant, Span, generate
-from lapa2_ext.decoding import loop
+from lapa2_ext.engine import loop
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
 CHATS = [chat("Rhyme. Be brief.", "Hi", "Ho", 'A "b", c?'), chat("Rhyme. Be kind.", "=1+1")]

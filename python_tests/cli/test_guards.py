@@ -11,7 +11,7 @@ import transformers
 from support.models import number_tokenizer, tiny
 
 from lapa2_ext import generate, score
-from lapa2_ext.hf import memory
+from lapa2_ext.engine import memory
 
 GENERATE = "generate --model model --device cpu --max-new-tokens 2"
 

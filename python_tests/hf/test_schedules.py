@@ -26,8 +26,8 @@ from lapa2_ext import (
     generate,
     steer,
 )
-from lapa2_ext.decoding.replay import HostSyncs
-from lapa2_ext.hf.runner import ModelRunner
+from lapa2_ext.engine.replay import HostSyncs
+from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.ops import pytorch
 
 pytestmark = pytest.mark.filterwarnings("ignore:from token")

@@ -15,7 +15,7 @@ from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.rule_gain import Band, Part
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.spans import TokenSpan
-from lapa2_ext.decoding.replay import HostSyncs, capture
+from lapa2_ext.engine.replay import HostSyncs, capture
 from lapa2_ext.ops.lowering import gathered
 from lapa2_ext.serving import biases
 from lapa2_ext.serving.steps import Planner

@@ -1,1 +1,0 @@
-"""`lapa2 train`: one file for each thing that it trains."""

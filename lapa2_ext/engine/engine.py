@@ -1,0 +1,227 @@
+"""The engine: a model with its method and options, which runs requests a batch at a time."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from lapa2_ext.control import methods
+from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.soft import SoftPrefix
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.engine import generation_config, loop, runner, stock
+from lapa2_ext.engine.batch import Batch, left_padded
+from lapa2_ext.engine.generation_config import ResolvedConfig
+from lapa2_ext.engine.memory import BatchLimit
+from lapa2_ext.engine.options import split, with_defaults
+from lapa2_ext.engine.sampling import Sampler, random_seed
+from lapa2_ext.hf import call, loading, models, padding, soft
+from lapa2_ext.hf.head_files import HeadsFile, heads_for
+from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.rotations import rotations_of
+from lapa2_ext.hf.steer import require_unsteered
+from lapa2_ext.prompts import guards
+from lapa2_ext.prompts.requests import Request, RequestBuilder
+
+_BATCH_TEXTS = 16  # by default in a batch, and at most for each prompt of a chosen batch size
+_MOST_SAMPLES = 100_000
+
+
+@dataclass(frozen=True)
+class Result:
+    """One sample. `text` and `token_ids` are the continuation alone, without the end token."""
+
+    prompt: str | Messages
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class RequestGroup:
+    """A prompt's requests: one for each branch of the method."""
+
+    prompt: str | Messages
+    steering: Steering
+    requests: list[Request]
+
+    @property
+    def boosted(self) -> bool:
+        return any(request.spans for request in self.requests)
+
+
+class Engine:
+    """Prepare every prompt first: then bad input costs no generation.
+
+    A prompt may have text prefixes of its own, as many as the method has.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: PreTrainedTokenizerBase,
+        options: dict[str, Any],
+        method: methods.Method | None = None,
+        layers: Iterable[int] | None = None,
+        reference_layout: bool = False,
+        heads: HeadsFile | None = None,
+    ) -> None:
+        self.model, self._tokenizer = models.without_compile(model), tokenizer
+        models.require_decoder(self.model)
+        require_unsteered(self.model)
+        loading.require_words(tokenizer)
+        self.method = method = method or methods.Prompt()
+        self.layers = models.chosen_layers(self.model, layers)
+        self._virtual = models.virtual_tokens(self.model)
+        self.given_options, template_options = split(tokenizer, options)
+        joint = method._reference_joint if reference_layout else None
+        self.heads = heads_for(self.model, heads)
+        self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options, self.heads)
+        self.options = with_defaults(self.model, self.given_options)
+        self.samples: int = self.setting("num_return_sequences") or 1
+        for name, what in (("num_return_sequences", "samples"), ("num_beams", "beams")):
+            if (count := self.setting(name) or 1) > _MOST_SAMPLES:
+                raise ValueError(f"{count:,} {what} ({name}) exceed the limit of {_MOST_SAMPLES:,}")
+        self._limit = BatchLimit(_BATCH_TEXTS, "texts", "max_new_tokens, or shorten the prompt")
+        self._is_steerable = False  # known to be
+        self._obstacle = runner.obstacle(self.model) or generation_config.obstacle(
+            self.model, self.options
+        )
+        self._takes_padding = padding.is_harmless(self.model)
+
+        trained = [prefix for prefix in method.branches() if isinstance(prefix, SoftPrefix)]
+        self._needs_our_loop = bool(trained) or methods.combines(method)
+        self._uses_our_loop(slots=0)
+        if trained:
+            soft.require_fit(self.model, trained)
+
+    def setting(self, name: str) -> Any:
+        return models.generation_setting(self.model, self.options, name)
+
+    def prepare(
+        self,
+        prompt: str | Messages,
+        steering: Steering,
+        name: str = "the prompt",
+        new: int | None = None,
+    ) -> RequestGroup:
+        """`name` is the prompt's in errors. `new` replaces the options' count of new tokens."""
+        group = RequestGroup(prompt, steering, self.builder.from_prompt(prompt, steering, name))
+        models.require_known(self.model, (x for request in group.requests for x in request.ids))
+        length = self._virtual + max(len(request.ids) for request in group.requests)
+        if new is None:
+            new = self._new_tokens(len(group.requests[0].without_filler()))
+        if (window := models.context_length(self.model)) is not None and length + new > window:
+            raise ValueError(
+                f"{length} prompt tokens and {new} new ones exceed the model's window of {window}"
+            )
+        self._uses_our_loop(length + new)
+        if group.boosted:
+            self._require_steerable()
+        if any(request.needs_rotations for request in group.requests):
+            self.layers = self.layers._replace(rotations=rotations_of(self.model))
+        if steering.guidance and self._obstacle:
+            runner.require_guidable(self.model)
+        return group
+
+    def batch_rows(self, wanted: int | None) -> int:
+        """How many prompts to `run` at a time. The choice also bounds the texts in a batch."""
+        if wanted is not None and wanted < 1:
+            raise ValueError(f"batch_size must be at least 1, not {wanted}")
+        self._limit.size = _BATCH_TEXTS * (wanted or 1)
+        return wanted or max(_BATCH_TEXTS // self.samples, 1)
+
+    def run_all(
+        self,
+        prompts: Sequence[str | Messages],
+        steerings: Iterable[Steering],
+        batch_size: int | None,
+        seed: int | None,
+    ) -> list[Result]:
+        names = (f"prompt {number}" for number in range(len(prompts)))
+        groups = [*map(self.prepare, prompts, steerings, names)]
+        size, seed = self.batch_rows(batch_size), random_seed(seed)
+        batches = (self.run(groups[i : i + size], i, seed) for i in range(0, len(groups), size))
+        return [result for batch in batches for result in batch]
+
+    def run(self, groups: Sequence[RequestGroup], first: int, seed: int) -> list[Result]:
+        """These prompts' samples, row by row. `first` is the first row's number in the job."""
+        new: list[list[int]] = []
+
+        def next_batch(texts: int) -> list[list[int]]:
+            """Whole rows, or some of the samples of one."""
+            row, sample = divmod(len(new), self.samples)
+            own = groups[row : row + (1 if sample else max(texts // self.samples, 1))]
+            if not self._takes_padding:
+                width = len(own[0].requests[0].ids)
+                own = [*itertools.takewhile(lambda x: len(x.requests[0].ids) == width, own)]
+            numbers, samples = range(first + row, first + row + len(own)), range(self.samples)
+            streams = itertools.product([seed % 2**64], numbers, samples[sample : sample + texts])
+            return self._continue(own, [*streams])
+
+        while left := len(groups) * self.samples - len(new):
+            # A streamer reads one batch, and a prompt's beams compete with each other.
+            least = self.samples if (self.setting("num_beams") or 1) > 1 else 1
+            new += self._limit.run(
+                next_batch, left, left if self.options.get("streamer") else least
+            )
+        return [self._result(groups[i // self.samples], ids) for i, ids in enumerate(new)]
+
+    def _require_steerable(self) -> None:
+        if not self._is_steerable:
+            models.require_steerable(self.model)
+            call.require_supported(self.model, self.options)
+            self._is_steerable = True
+
+    def _uses_our_loop(self, slots: int) -> bool:
+        """Raises if it cannot, and the stock loop cannot run the method."""
+        obstacle = self._obstacle or runner.length_obstacle(self.model, slots)
+        if obstacle and self._needs_our_loop:
+            raise ValueError(f"{type(self.method).__name__} cannot run, because {obstacle}")
+        return obstacle is None
+
+    def _continue(
+        self, groups: Sequence[RequestGroup], streams: list[tuple[int, ...]]
+    ) -> list[list[int]]:
+        """The new tokens of each sample."""
+        model, options, streamer = self.model, self.options, self.options.get("streamer")
+        if len(streams) < self.samples:
+            options = options | {"num_return_sequences": len(streams)}
+        by_branch = zip(*(group.requests for group in groups), strict=True)
+        batch = Batch.of([*itertools.chain(*by_branch)], model.device, self.layers, self._virtual)
+        # Logits processors, stopping criteria and streamers see the first branch.
+        ids, real = left_padded([x.requests[0].without_filler() for x in groups], model.device)
+        texts = [[text for x in group.requests for text in x.guarded] for group in groups]
+        never = [group.steering.never for group in groups]
+        options = options | guards.guarded(options, self._tokenizer, texts, never, ids.shape[1])
+        try:
+            if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(ids.shape[1])):
+                return stock.decode(model, self._tokenizer, batch, streams[0], options)
+            config = ResolvedConfig.of(model, self._tokenizer, ids, real, options)
+            new = loop.decode(model, batch, self.method, config, Sampler(streams), options)
+        except Exception:
+            if streamer is not None:
+                streamer.end()  # or its reader in another thread would wait for ever
+            raise
+        if streamer is not None:
+            streamer.end()
+        return new
+
+    def _new_tokens(self, prompt_tokens: int) -> int:
+        return int(self.options.get("max_new_tokens") or self.options["max_length"] - prompt_tokens)
+
+    def _result(self, group: RequestGroup, ids: list[int]) -> Result:
+        end_tokens = models.token_list(self.setting("eos_token_id"))
+        ids = list(itertools.takewhile(lambda token: token not in end_tokens, ids))
+        # SentencePiece drops the space before a first word, so decode with a token of context.
+        is_chat = group.steering.chat or not isinstance(group.prompt, str)
+        context = [] if is_chat else group.requests[0].ids[-1:]
+        before, whole, alone = (
+            self._tokenizer.decode(
+                part, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            for part in (context, context + ids, ids)
+        )
+        text = whole.removeprefix(before) if whole.startswith(before) else alone
+        return Result(group.prompt, text, ids)

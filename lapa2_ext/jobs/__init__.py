@@ -1,0 +1,1 @@
+"""What the commands run: records with their steering, and long runs that can be resumed."""

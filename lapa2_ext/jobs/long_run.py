@@ -1,0 +1,103 @@
+"""Running all records: in order, in constant memory, resumably, and in several processes."""
+
+import contextlib
+import hashlib
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from lapa2_ext.jobs import processes
+from lapa2_ext.records.results import Line
+from lapa2_ext.records.writer import DIGEST, Writer
+
+T = TypeVar("T")
+
+
+class LongRun(ABC, Generic[T]):
+    """`rows` reads the input anew. `settings` is what every line records."""
+
+    def __init__(self, rows: Callable[[], Iterator[T]], settings: Line) -> None:
+        self._rows, self.settings = rows, settings
+        self._columns: Line = {}
+        self._count = self._lines = 0
+
+    @abstractmethod
+    def blank(self, row: T) -> list[Line]:
+        """Its lines with empty texts. Raises if it cannot run."""
+
+    @abstractmethod
+    def identity(self, row: T) -> bytes:
+        """The same for a row in any format of file."""
+
+    @abstractmethod
+    def results(self, rows: list[T], first: int) -> Iterable[Line]:
+        """`first` is the first row's number in the job."""
+
+    def recall(self, stored: Iterable[Line]) -> Line:
+        """What `settle` needs, from the lines of an earlier run. Only the first process has any."""
+        return {}
+
+    def settle(self, recalled: Line) -> None:
+        """Chooses the settings that were left open."""
+
+    def check(self, *shared: bytes) -> None:
+        """Tries every row, so that a bad last one costs no work. `shared` identifies the rest."""
+        self.settings[DIGEST], digest = None, hashlib.sha256()
+        for row in self._rows():
+            lines = self.blank(row)
+            self._count, self._lines = self._count + 1, self._lines + len(lines)
+            self._columns |= lines[0]
+            digest.update(self.identity(row))
+        digest.update(b"".join(shared))
+        self.settings[DIGEST] = digest.hexdigest()[:16]
+        if any(theirs != self.settings for theirs in processes.gather(self.settings)):
+            raise ValueError("the processes differ in their input, their model or their options")
+
+    def run(self, output: Path | None, resume: bool, size: int, streams: bool = False) -> None:
+        """`size` rows at a time. `streams`: the job shows its one text itself."""
+        writes = processes.rank() == 0 and (output is not None or not streams)
+        with Writer(output, [*self._columns]) if writes else contextlib.nullcontext() as writer:
+            earlier = writer if resume else None
+            self.settle(processes.gather(self.recall(earlier.stored() if earlier else ()))[0])
+            done = earlier.resume(map(self.blank, self._rows())) if earlier else 0
+            done = processes.gather(done)[0]
+            # A bar would garble results that go to the same terminal.
+            quiet = streams or not writes or (output is None and sys.stdout.isatty())
+            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+            bar = Progress(
+                *columns, console=Console(stderr=True), disable=quiet, redirect_stdout=False
+            )
+            with bar, _saying_how_to_resume(output if writes else None):
+                stored = done * self._lines // self._count
+                task = bar.add_task("Writing", total=self._lines, completed=stored)
+                for lines in self._rounds(done, size):
+                    if writer is not None:
+                        writer.write(lines)
+                    bar.advance(task, len(lines))
+
+    def _rounds(self, done: int, size: int) -> Iterator[list[Line]]:
+        """In each, every process takes an equal part of the next rows."""
+        rows, count = itertools.islice(self._rows(), done, None), processes.count()
+        while taken := [*itertools.islice(rows, size * count)]:
+            part = -(-len(taken) // count)
+            first = part * processes.rank()
+            own = taken[first : first + part]
+            lines = [*self.results(own, done + first)] if own else []
+            yield [*itertools.chain(*processes.gather(lines))]
+            done += len(taken)
+
+
+@contextlib.contextmanager
+def _saying_how_to_resume(output: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if output is not None:
+            print(f"stopped; --resume goes on where {output} ends", file=sys.stderr)
+        raise

@@ -1,0 +1,287 @@
+"""The one builder of requests: from a prompt, or from a row of token ids, to tokens with spans."""
+
+import dataclasses
+import functools
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from lapa2_ext.control.heads import Heads
+from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
+from lapa2_ext.control.schedules import BUILT_IN, LengthAware
+from lapa2_ext.control.soft import Prefix, SoftPrefix
+from lapa2_ext.control.spans import Span, TokenSpan
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.prompts import echo, rule_spans
+from lapa2_ext.prompts.chat import Encoder
+from lapa2_ext.prompts.locator import Locator
+from lapa2_ext.prompts.markers import markers_of
+
+_NOWHERE = range(0)
+_ANY = LengthAware()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence that the model reads: a prompt under one branch of the method."""
+
+    ids: list[int]  # with filler in the slots of a soft prefix, and without PEFT's virtual tokens
+    length: int  # in positions, which count both, and any tokens that only a cache holds
+    spans: Sequence[TokenSpan] = ()
+    guarded: Sequence[list[int]] = ()  # the tokens of the texts that may not be recited
+    soft: tuple[int, SoftPrefix] | None = None  # with its first position
+
+    @property
+    def needs_rotations(self) -> bool:
+        return any(span.part and span.part.distance for span in self.spans)
+
+    def steered_alike(self, other: "Request", same_layers: bool = True) -> int:
+        """How many first positions the two steer alike, or a number beyond both if all."""
+        ours, theirs = (Counter(map(x._action_of, x.spans)) for x in (self, other))
+        odd = (ours - theirs) + (theirs - ours) if same_layers else ours + theirs
+        limits = [first for first, *_ in odd]
+        if self.length != other.length and any(span.calibration for span in self.spans):
+            limits.append(min(self.length, other.length) - 1)  # heads tell a prompt from a reply
+        return min(limits, default=sys.maxsize)
+
+    def _action_of(self, span: TokenSpan) -> tuple[Any, ...]:
+        """All that a span's effect on keys and values depends on."""
+        schedule = span.schedule if type(span.schedule) in BUILT_IN else id(span.schedule)
+        return span.first_steered(self.length), schedule, span._replace(schedule=_ANY, guidance=0)
+
+    def without_filler(self) -> list[int]:
+        first, slots = (self.soft[0], self.soft[1].slots) if self.soft else (0, 0)
+        return self.ids[:first] + self.ids[first + slots :]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A row's text. Its positions count neither virtual tokens nor a soft prefix."""
+
+    ids: list[int]  # all of them, or in `steer` those that no cache holds
+    locator: Locator
+    implied: range  # the prefix or system message
+    anchor: range
+    is_chat: bool = False  # so that `implied` is a system message
+
+
+class RequestBuilder:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        virtual: int = 0,
+        reference_joint: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        heads: Heads | None = None,
+    ) -> None:
+        """`virtual` counts a PEFT model's tokens, which come first and are the span if none other
+        is. `reference_joint` asks for the authors' layout, and is what follows the prefix there."""
+        self._tokenizer, self._virtual, self._joint = tokenizer, virtual, reference_joint
+        self._template_options, self._heads = template_options or {}, heads
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self._tokenizer, self._template_options)
+
+    def from_prompt(self, prompt: str | Messages, steering: Steering, name: str) -> list[Request]:
+        """One for each branch. A named span is boosted in the branches that hold it, and the anchor
+        in those without a prefix, or in all if each has one."""
+        layouts = [self._lay_out(prompt, prefix, steering, name) for prefix in steering.prefixes]
+        found = [_in_any(layouts, span) for span in steering.spans or ()]
+        requests = []
+        for branch, (prefix, layout) in enumerate(zip(steering.prefixes, layouts, strict=True)):
+            if prefix is not None and None in steering.prefixes:
+                layout = dataclasses.replace(layout, anchor=_NOWHERE)
+            named = [positions[branch] for positions in found]
+            soft = prefix if isinstance(prefix, SoftPrefix) else None
+            requests.append(self._request(layout, steering, named, soft))
+        return requests
+
+    def from_tokens(self, ids: list[int], length: int, steering: Steering, name: str) -> Request:
+        """`ids` are the last of the row's `length` tokens. A cache or embeddings hold the rest."""
+        locator = Locator(self._tokenizer, ids, name, first=length - len(ids))
+        (prefix,), spans, implied = steering.prefixes, steering.spans, _NOWHERE
+        by_system = prefix is None and spans is None and not self._virtual
+        by_words = any(span.positions is None for span in spans or ())
+        if (prefix is not None or by_system or by_words) and (self._tokenizer is None or not ids):
+            raise ValueError(
+                "finding a text needs the tokenizer, as in steer(model, tokenizer, ...), and "
+                "input_ids; in inputs_embeds, give positions"
+            )
+        schedules = (span.schedule or steering.rule_schedule for span in spans or ())
+        by_rule = any(x._has_gain or x._takes_heads for x in schedules)
+        by_rule = by_rule and bool(ids) and self._tokenizer is not None
+        if (by_system or by_words or by_rule) and self._tokenizer.chat_template:
+            _read_messages(self._tokenizer, locator, spans)
+        if by_system:
+            implied = _system_or_default(self._tokenizer, locator, is_needed=not steering.never)
+        elif isinstance(prefix, str):
+            implied = locator.find(prefix, whole_words=True)
+        named = [*map(locator.locate, spans or ())]
+
+        anchor = _NOWHERE
+        if steering.anchor_alpha is not None:
+            after = range(max(x.stop for x in (implied, *named)), length)
+            is_chat = locator.messages and (by_system or by_words)
+            anchor = _message(locator, ["user"], -1) if is_chat else after
+            if not anchor:
+                raise ValueError(f"{name} has no prompt after its span for the anchor to boost")
+        return self._request(_Layout(ids, locator, implied, anchor, by_system), steering, named)
+
+    def from_chat(self, chat: Locator, steering: Steering) -> Request:
+        """For a chat that was rendered elsewhere, and whose messages have been found."""
+        implied = _message(chat, SYSTEM_ROLES, 0) if steering.spans is None else _NOWHERE
+        if steering.spans is None and not implied:
+            raise ValueError("the chat template leaves out the system message")
+        named = [*map(chat.locate, steering.spans or ())]
+        return self._request(_Layout(chat.ids, chat, implied, _NOWHERE, True), steering, named)
+
+    def _request(
+        self,
+        layout: _Layout,
+        steering: Steering,
+        named: Sequence[range],
+        soft: SoftPrefix | None = None,
+    ) -> Request:
+        ids, first = layout.ids, layout.locator.length - len(layout.ids)
+        implied = steering.rule_schedule if layout.is_chat else steering.schedule
+        spans = steering.placed(layout.implied, implied) if steering.spans is None else []
+        for positions, span in zip(named, steering.spans or (), strict=True):
+            spans += steering.placed(positions, span.schedule or steering.rule_schedule, span.boost)
+        guarded = [
+            text
+            for positions, schedule, *_ in spans
+            if positions.start >= first
+            for text in [ids[positions.start - first : positions.stop - first]]
+            if echo.is_guarded(self._tokenizer, text, positions.start, schedule)
+        ]
+        if steering.anchor_alpha is not None:
+            anchor = dataclasses.replace(steering, guidance=0)
+            spans += anchor.placed(layout.anchor, LengthAware(steering.anchor_alpha))
+        spans = rule_spans.completed(spans, self._heads, layout.locator)
+
+        if soft is None:
+            spans = [_shifted(span, 0, self._virtual) for span in spans]
+            if steering.spans is None and not layout.implied:
+                spans = steering.placed(range(self._virtual), steering.schedule) + spans
+            return Request(ids, self._virtual + layout.locator.length, spans, guarded)
+        at = int(soft.after_start and ids[0] == self._tokenizer.bos_token_id)
+        # The next token's logits need a real token to come from.
+        ids = ids[:at] + ids[:1] * soft.slots + (ids[at:] or ids)
+        spans = [_shifted(span, at, soft.slots) for span in spans]
+        spans = steering.placed(range(at, at + soft.slots), steering.schedule) + spans
+        return Request(ids, len(ids), spans, guarded, (at, soft))
+
+    def _lay_out(
+        self, prompt: Any, prefix: Prefix | None, steering: Steering, name: str
+    ) -> _Layout:
+        text, anchor = prefix if isinstance(prefix, str) else "", steering.anchor_alpha is not None
+        if isinstance(prompt, str) and not steering.chat:
+            layout = self._plain(text, prompt, name)
+        elif self._joint is not None:
+            raise ValueError("the reference layout has no chat; use a prefix")
+        else:
+            layout = self._chat(text, prompt, name, steering)
+        if anchor and not (layout.anchor and str(prompt).strip()):
+            raise ValueError(f"the anchor has nothing to boost: {name} is empty")
+        if not layout.ids:
+            raise ValueError(f"{name} is empty, and this tokenizer has no start token")
+        return layout
+
+    def _plain(self, prefix: str, prompt: str, name: str) -> _Layout:
+        """Start token, prefix, a space unless one side has one, prompt."""
+        if self._template_options:
+            raise ValueError(f"{next(iter(self._template_options))} is for a chat, not for a text")
+        touching = prefix and prompt and not (prefix[-1].isspace() or prompt[0].isspace())
+        joint = " " * bool(touching) if self._joint is None else self._joint * bool(prefix)
+        start = [] if self._tokenizer.bos_token_id is None else [self._tokenizer.bos_token_id]
+        own = self.encoder.text(prefix + joint + prompt)
+        ids, locator = start + own, Locator(self._tokenizer, own, name, first=len(start))
+        if self._joint is not None:
+            # Each span has its text's length but begins at the start token, so it ends one short.
+            span, anchor = (range(len(self.encoder.text(x)))[: len(ids)] for x in (prefix, prompt))
+            return _Layout(ids, locator, span, anchor)
+        span = locator.find(prefix, whole_words=True) if prefix else _NOWHERE
+        return _Layout(ids, locator, span, range(max(span.stop, len(start)), len(ids)))
+
+    def _chat(self, system: str, prompt: Any, name: str, steering: Steering) -> _Layout:
+        is_text = isinstance(prompt, str)
+        messages = [{"role": "user", "content": prompt}] if is_text else checked_messages(prompt)
+        has_system = any(message["role"] in SYSTEM_ROLES for message in messages)
+        if system and has_system:
+            raise ValueError(f"{name} has a system message, so it takes no other, and no prefix")
+        messages = [{"role": "system", "content": system}] * bool(system) + messages
+        ids, locator = self.encoder.chat(messages, name)
+        if locator is None:
+            locator = Locator(self._tokenizer, ids, name)
+            _read_messages(self._tokenizer, locator, steering.spans)
+
+        implied = anchor = _NOWHERE
+        if steering.anchor_alpha is not None:
+            anchor = _message(locator, ["user"], -1)
+        if steering.spans is None and steering.placed(range(1), steering.rule_schedule):
+            implied = _message(locator, SYSTEM_ROLES, 0)
+            if not implied and (system or any(words_of(messages, *SYSTEM_ROLES))):
+                raise ValueError("the chat template leaves out the system message; use a prefix")
+            if not (implied or is_text or any(steering.prefixes) or self._virtual):
+                warnings.warn(
+                    "a chat has no system message and no span, so nothing in it is boosted, "
+                    "not even the template's default system message",
+                    stacklevel=1,
+                )
+        return _Layout(ids, locator, implied, anchor, is_chat=True)
+
+
+def _in_any(layouts: Sequence[_Layout], span: Span) -> list[range]:
+    """The span's positions in each layout. Raises if none holds it."""
+    found, failure = [], None
+    for layout in layouts:
+        try:
+            found.append(layout.locator.locate(span))
+        except ValueError as error:
+            found.append(_NOWHERE)
+            failure = error
+    if failure and not any(found):
+        raise failure
+    return found
+
+
+def _read_messages(
+    tokenizer: PreTrainedTokenizerBase, locator: Locator, spans: Sequence[Span] | None
+) -> None:
+    markers = markers_of(tokenizer)
+    numbered = any(span.message is not None and span.message >= 0 for span in spans or ())
+    if spans is None or (numbered and markers.merges_system):  # which would shift the numbers
+        markers.require_system()
+    locator.messages = markers.messages(markers.marked_text(locator))
+
+
+def _system_or_default(
+    tokenizer: PreTrainedTokenizerBase, locator: Locator, is_needed: bool
+) -> range:
+    if positions := _message(locator, SYSTEM_ROLES, 0):
+        return positions
+    if not (words := markers_of(tokenizer).default_system(locator.text)):
+        if not is_needed:
+            return _NOWHERE
+        raise ValueError(f"no system message was found in {locator.name}; name a text in spans")
+    text = locator.text[words.start : words.stop]
+    warnings.warn(f"steering the chat template's default system message, {text!r}", stacklevel=1)
+    return locator.tokens_of(words)
+
+
+def _message(locator: Locator, roles: Sequence[str], index: int) -> range:
+    """The positions of the first or last message with one of these roles and any words."""
+    found = [x.characters for x in locator.messages if x.role in roles and x.characters]
+    return locator.tokens_of(found[index]) if found else _NOWHERE
+
+
+def _shifted(span: TokenSpan, at: int, by: int) -> TokenSpan:
+    """After `by` tokens are put in at position `at`."""
+    start, stop = span.positions.start, span.positions.stop
+    return span._replace(positions=range(start + by * (start >= at), stop + by * (stop > at)))
