@@ -13,8 +13,7 @@ from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.engine import runner
-from lapa2_ext.hf import models, origins, patches, soft
+from lapa2_ext.hf import models, origins, patches, soft, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.models import Model
 from lapa2_ext.prompts.requests import RequestBuilder
@@ -36,8 +35,8 @@ class HeadLearner(nn.Module):
 
     def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
-        models.require_steerable(model)
-        if reason := runner.obstacle(model):
+        support.require_steerable(model)
+        if reason := support.obstacle(model):
             raise ValueError(f"the heads cannot be calibrated, because {reason}")
         config, (_, values) = models.text_config(model), soft.keys_and_values(model, [0])
         size, *others = {layer.shape[2] for layer in values}

@@ -57,9 +57,8 @@ def chat(
 
     from lapa2_ext.control.spans import row_of_spans
     from lapa2_ext.control.steering import Steering
-    from lapa2_ext.engine import runner
     from lapa2_ext.engine.engine import Engine
-    from lapa2_ext.hf import models
+    from lapa2_ext.hf import models, support
     from lapa2_ext.jobs.schedule_flags import ScheduleFlags
 
     steering = Steering(
@@ -75,7 +74,7 @@ def chat(
         raise ValueError(f"model {model!r} has no chat template; try {common.DEFAULT_CHAT_MODEL}")
     streamer = TextStreamer(tokenizer, skip_prompt=True, **shared.PLAIN_TEXT)
     options |= {"max_new_tokens": max_new_tokens, "streamer": streamer}
-    if runner.obstacle(network) is None:  # any other model would read the whole chat again anyway
+    if support.obstacle(network) is None:  # any other model would read the whole chat again anyway
         options[models.CACHE] = DynamicCache(config=network.config)
     seed = secrets.randbits(32) if seed is None else seed
     if not _Conversation(Engine(network, tokenizer, options, heads=heads), steering, seed).run():

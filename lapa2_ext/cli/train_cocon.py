@@ -65,7 +65,7 @@ def cocon(
     from lapa2_ext.cocon.block import Block, fewest_heads
     from lapa2_ext.cocon.host import Host
     from lapa2_ext.cocon.learner import ContentLearner, samples_of
-    from lapa2_ext.hf import loading, models, origins
+    from lapa2_ext.hf import loading, origins, support
     from lapa2_ext.training import loop
     from lapa2_ext.training.checkpoint import digest
 
@@ -75,7 +75,7 @@ def cocon(
     network, tokenizer = load_model(model, device, dtype)
     host, origin = Host(network, tokenizer, layer), origins.origin_of(network)
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    models.require_known(network, ids)
+    support.require_known(network, ids)
     samples = samples_of(ids, host, seed)
 
     torch.manual_seed(seed)

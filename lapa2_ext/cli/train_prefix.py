@@ -81,7 +81,7 @@ def prefix(
 
     import torch
 
-    from lapa2_ext.hf import models, origins
+    from lapa2_ext.hf import models, origins, support
     from lapa2_ext.hf.prefix_files import save_prefixes
     from lapa2_ext.training import loop
     from lapa2_ext.training.checkpoint import digest
@@ -93,7 +93,7 @@ def prefix(
         raise ValueError(f"--slots and --max-tokens exceed the model's window of {window}")
 
     encoded = tokenizer([text for text, _ in pairs], add_special_tokens=False, verbose=False)
-    models.require_known(network, (token for ids in encoded.input_ids for token in ids))
+    support.require_known(network, (token for ids in encoded.input_ids for token in ids))
     examples = [
         Example(ids, labels.index(label))
         for ids, (_, label) in zip(encoded.input_ids, pairs, strict=True)

@@ -22,7 +22,7 @@ from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.batch import left_padded
 from lapa2_ext.engine.engine import Engine, RequestGroup
-from lapa2_ext.hf import models, origins
+from lapa2_ext.hf import models, origins, support
 from lapa2_ext.hf.models import Model
 
 _TAU = Constant(1.0, prefill=True)  # unlike a schedule's bias, tau acts on the first new token too
@@ -109,7 +109,7 @@ class ContentEngine(Engine):
     def _encode(self, content: str) -> list[int]:
         """As words in the middle of a text, which is what the block learnt from."""
         ids = self.builder.encoder.text(f" {content.strip()}")
-        models.require_known(self.model, ids)
+        support.require_known(self.model, ids)
         return ids
 
 

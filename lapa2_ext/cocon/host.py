@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lapa2_ext.engine import runner
-from lapa2_ext.hf import models
+from lapa2_ext.hf import models, support
 
 Edit = Callable[[Tensor], Tensor]  # on states, [rows, tokens, width]
 
@@ -24,7 +23,7 @@ class Host:
     ) -> None:
         """The block stands after `layer` layers; by default, a third of them."""
         self.model, count = model, models.text_config(model).num_hidden_layers
-        if obstacle := runner.obstacle(model):
+        if obstacle := support.obstacle(model):
             raise ValueError(f"CoCon needs a GPT-2 or Llama-style model, but {obstacle}")
         self.layer = max(round(count / 3), 1) if layer is None else layer
         if not 0 < self.layer < count:

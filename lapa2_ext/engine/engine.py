@@ -11,13 +11,13 @@ from lapa2_ext.control import methods
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.engine import generation_config, loop, runner, stock
+from lapa2_ext.engine import generation_config, loop, stock
 from lapa2_ext.engine.batch import Batch, left_padded
 from lapa2_ext.engine.generation_config import ResolvedConfig
 from lapa2_ext.engine.memory import BatchLimit
 from lapa2_ext.engine.options import split, with_defaults
 from lapa2_ext.engine.sampling import Sampler, random_seed
-from lapa2_ext.hf import call, loading, models, padding, soft
+from lapa2_ext.hf import loading, models, soft, support
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.rotations import rotations_of
@@ -68,7 +68,7 @@ class Engine:
         heads: HeadsFile | None = None,
     ) -> None:
         self.model, self._tokenizer = models.without_compile(model), tokenizer
-        models.require_decoder(self.model)
+        support.require_decoder(self.model)
         require_unsteered(self.model)
         loading.require_words(tokenizer)
         self.method = method = method or methods.Prompt()
@@ -85,10 +85,10 @@ class Engine:
                 raise ValueError(f"{count:,} {what} ({name}) exceed the limit of {_MOST_SAMPLES:,}")
         self._limit = BatchLimit(_BATCH_TEXTS, "texts", "max_new_tokens, or shorten the prompt")
         self._is_steerable = False  # known to be
-        self._obstacle = runner.obstacle(self.model) or generation_config.obstacle(
+        self._obstacle = support.obstacle(self.model) or generation_config.obstacle(
             self.model, self.options
         )
-        self._takes_padding = padding.is_harmless(self.model)
+        self._takes_padding = support.takes_padding(self.model)
 
         trained = [prefix for prefix in method.branches() if isinstance(prefix, SoftPrefix)]
         self._needs_our_loop = bool(trained) or methods.combines(method)
@@ -108,7 +108,7 @@ class Engine:
     ) -> RequestGroup:
         """`name` is the prompt's in errors. `new` replaces the options' count of new tokens."""
         group = RequestGroup(prompt, steering, self.builder.from_prompt(prompt, steering, name))
-        models.require_known(self.model, (x for request in group.requests for x in request.ids))
+        support.require_known(self.model, (x for request in group.requests for x in request.ids))
         length = self._virtual + max(len(request.ids) for request in group.requests)
         if new is None:
             new = self._new_tokens(len(group.requests[0].without_filler()))
@@ -122,7 +122,7 @@ class Engine:
         if any(request.needs_rotations for request in group.requests):
             self.layers = self.layers._replace(rotations=rotations_of(self.model))
         if steering.guidance and self._obstacle:
-            runner.require_guidable(self.model)
+            support.require_guidable(self.model)
         return group
 
     def batch_rows(self, wanted: int | None) -> int:
@@ -170,13 +170,13 @@ class Engine:
 
     def _require_steerable(self) -> None:
         if not self._is_steerable:
-            models.require_steerable(self.model)
-            call.require_supported(self.model, self.options)
+            support.require_steerable(self.model)
+            support.require_supported(self.model, self.options)
             self._is_steerable = True
 
     def _uses_our_loop(self, slots: int) -> bool:
         """Raises if it cannot, and the stock loop cannot run the method."""
-        obstacle = self._obstacle or runner.length_obstacle(self.model, slots)
+        obstacle = self._obstacle or support.length_obstacle(self.model, slots)
         if obstacle and self._needs_our_loop:
             raise ValueError(f"{type(self.method).__name__} cannot run, because {obstacle}")
         return obstacle is None

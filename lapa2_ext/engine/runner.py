@@ -1,7 +1,6 @@
 """The model runner: a prefill, then decode steps over a preallocated KV cache, under a bias."""
 
 import contextlib
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,51 +16,6 @@ from lapa2_ext.hf import guidance, models
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
-from lapa2_ext.hf.windows import layer_windows
-
-# The last holds nothing, for a layer that reads another's keys and values.
-_PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
-_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
-
-
-def obstacle(model: Model) -> str | None:
-    """Why a ModelRunner cannot drive this model, or None if it can."""
-    base, config = models.base_of(model), models.text_config(model)
-    name, adapter = type(base).__name__, getattr(model, "active_peft_config", None)
-    if not (models.uses_attention_interface(base) and base.is_backend_compatible()):
-        return f"{name} does not support custom attention functions"
-    if "position_ids" not in inspect.signature(base.forward).parameters:
-        return f"{name} takes no position_ids"
-    kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
-    if getattr(base, "_is_stateful", False) or kinds - _PLAIN_CACHES:
-        return f"{name} keeps a state beyond keys and values"
-    if adapter and (
-        adapter.is_prompt_learning
-        or adapter.peft_type == "XLORA"
-        or getattr(adapter, "alora_invocation_tokens", None)
-    ):
-        return "its PEFT adapter prepares each pass itself"
-    return None
-
-
-def require_guidable(model: Model) -> None:
-    """A shadow needs what a ModelRunner does: a pass that depends on keys and values alone."""
-    if reason := obstacle(model):
-        raise ValueError(f"guidance cannot run, because {reason}")
-
-
-def length_obstacle(model: Model, slots: int) -> str | None:
-    """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache.
-    Moshi's window is in its cache alone, and ours keeps all keys."""
-    config = models.text_config(model)
-    rope = getattr(config, "rope_parameters", None) or {}
-    switch = rope.get("original_max_position_embeddings")
-    if rope.get("rope_type") == "longrope" and switch and slots > switch:
-        return f"the model changes its position encoding after {switch} tokens"
-    window = min(filter(None, layer_windows(model).values()), default=slots)
-    if slots > window and not any(models.imports(model, name) for name in _WINDOW_MASKS):
-        return f"the model's cache drops keys after {window} tokens, which its mask does not"
-    return None
 
 
 class ModelRunner:

@@ -17,11 +17,10 @@ from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import steering_of_rows
-from lapa2_ext.engine import runner
 from lapa2_ext.engine.combining import Combiner
 from lapa2_ext.engine.engine import Engine, RequestGroup
 from lapa2_ext.engine.generate import listed_prompts
-from lapa2_ext.hf import models, patches
+from lapa2_ext.hf import models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.guidance import guiding
 from lapa2_ext.hf.head_files import HeadsFile
@@ -105,7 +104,7 @@ def score(
     rows = []
     for number, (prompt, text, steering) in enumerate(zip(listed, texts, steerings, strict=True)):
         ids = engine.builder.encoder.text(text)
-        models.require_known(model, ids)
+        support.require_known(model, ids)
         rows.append((engine.prepare(prompt, steering, f"prompt {number}", len(ids)), ids))
     scores = [Score([], []) for _ in rows]
     for numbers in _batches(engine, rows, batch_size):
@@ -121,8 +120,8 @@ def _batches(engine: Engine, rows: Sequence[_Row], size: int | None) -> Iterator
     batch: list[int] = []
     for number in sorted((i for i, row in enumerate(rows) if row[1]), key=widths.__getitem__):
         group, ids = rows[number]
-        obstacle = runner.length_obstacle(engine.model, widths[number] - 1)
-        if obstacle and not runner.length_obstacle(engine.model, widths[number] - len(ids)):
+        obstacle = support.length_obstacle(engine.model, widths[number] - 1)
+        if obstacle and not support.length_obstacle(engine.model, widths[number] - len(ids)):
             raise ValueError(f"one pass cannot score prompt {number}, because {obstacle}")
         most = size or _BATCH_TOKENS // (widths[number] * len(group.requests))
         if batch and (len(batch) >= most or obstacle):
@@ -155,7 +154,7 @@ def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
         metadata = table.metadata(kv_len, queries, decoding=False, end=virtual + width)
         inputs[CONTEXT] = ForwardContext(metadata, guidance=table)
         Fading(model, table).warn_once(virtual + width)
-    is_ours = CONTEXT in inputs or runner.obstacle(model) is None
+    is_ours = CONTEXT in inputs or support.obstacle(model) is None
     with holding(inputs.get(CONTEXT)), contextlib.ExitStack() as stack:
         if is_ours:
             stack.enter_context(patches.our_attention(model))

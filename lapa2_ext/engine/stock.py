@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.engine.batch import Batch
-from lapa2_ext.hf import call, kept_cache, models, padding
+from lapa2_ext.hf import call, kept_cache, models, support
 from lapa2_ext.hf.models import Model
 
 
@@ -22,7 +22,7 @@ def decode(
 ) -> list[list[int]]:
     """The new tokens of each sample, padded with end tokens. All rows share one random `stream`."""
     width = batch.ids.shape[1]
-    steering, virtual = padding.masked(model), models.virtual_tokens(model)
+    steering, virtual = support.masking_padding(model), models.virtual_tokens(model)
     real = torch.nn.functional.pad(batch.real, (virtual, 0), value=True)
     contents = kept_cache.Contents.of(batch.requests, batch.table.layers, real, batch.ids)
     kept_cache.make_current(options, contents, virtual)

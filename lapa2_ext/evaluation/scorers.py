@@ -13,7 +13,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from lapa2_ext.hf import loading, models
+from lapa2_ext.hf import loading, models, support
 
 _BATCH = 16
 _SPARE_TOKENS = 16  # for special tokens, and for a piece's edges, which may tokenize differently
@@ -40,7 +40,7 @@ class _Encoder:
             batch = [piece for _, piece in pieces[first : first + step]]
             pairs = None if pair is None else [pair] * len(batch)
             inputs = self._tokenizer(batch, pairs, padding=step > 1, return_tensors="pt")
-            models.require_known(self._model, [int(inputs.input_ids.max())])
+            support.require_known(self._model, [int(inputs.input_ids.max())])
             inputs = inputs.to(self._model.device)
             with torch.no_grad():
                 results.append(head(self._model(**inputs), inputs.attention_mask).float().cpu())
@@ -117,7 +117,7 @@ class LanguageModel:
     def losses(self, text: str) -> Tensor:
         """Each token's loss after one start token. Past the window, the window moves by halves."""
         ids = torch.tensor([self._start, *self.tokens(text)], device=self._model.device)
-        models.require_known(self._model, [int(ids.max())])
+        support.require_known(self._model, [int(ids.max())])
         losses, done = torch.zeros(len(ids)), 1
         while done < len(ids):
             first = max(done - self._window // 2, 0)

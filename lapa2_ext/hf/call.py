@@ -16,28 +16,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.engine import runner
-from lapa2_ext.hf import guidance, models, padding, patches
+from lapa2_ext.hf import guidance, models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, tracking
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import Fading, layer_windows
 from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
-
-_UNSUPPORTED = {
-    "token_healing": "it tokenizes the prompt again, which moves the span",
-    "custom_generate": "a custom loop may run passes that steering never sees",
-}
-
-
-def require_supported(model: Model, options: dict[str, Any]) -> None:
-    for name, reason in _UNSUPPORTED.items():
-        if models.generation_setting(model, options, name):
-            raise ValueError(f"{name} cannot be steered: {reason}")
-    if models.generation_setting(model, options, "cache_implementation") == "paged":
-        raise ValueError(
-            "a paged cache cannot be steered: continuous batching has its own attention"
-        )
 
 
 class GenerateCall:
@@ -49,7 +33,7 @@ class GenerateCall:
         """`prompt_ids` is the width of `input_ids`. It falls short of the table's slots by any
         virtual tokens, embeddings or tokens that only the cache holds."""
         if table.is_guided:
-            runner.require_guidable(model)
+            support.require_guidable(model)
         self.is_guided = table.is_guided
         self._name = type(models.base_of(model)).__name__
         self._config_wants_weights = models.text_config(model).output_attentions
@@ -136,7 +120,7 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
         patches.our_attention(model),
         patches.shared(owner, name, patch),
         patches.shared(base, CONTEXT, functools.partial(tracking, base)),
-        padding.masked(model),
+        support.masking_padding(model),
         guiding,
     ):
         _running.calls = {**outer, id(base): call}

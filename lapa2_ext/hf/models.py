@@ -1,9 +1,7 @@
 """What steering must know about a model: its wrappers, its limits and its layers."""
 
 import inspect
-import math
 import operator
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -59,39 +57,6 @@ def queries_of(model: Model, tokens: int) -> int:
     return tokens if is_cached else tokens + virtual
 
 
-def require_decoder(model: Model) -> None:
-    base = base_of(model)
-    name = type(base).__name__
-    if base.config.is_encoder_decoder:
-        raise ValueError(f"{name} is an encoder-decoder model; LaPA² needs a decoder-only one")
-    if not base.can_generate():
-        raise ValueError(f"{name} cannot generate; load it with AutoModelForCausalLM")
-
-
-def require_steerable(model: Model) -> None:
-    require_decoder(model)
-    if not uses_attention_interface(model):
-        raise ValueError(
-            f"{type(base_of(model)).__name__} cannot be steered: "
-            "its layers do not use the attention interface of transformers"
-        )
-    if any("compressed" in kind for kind in attention_layers(model).values()):
-        raise ValueError(
-            f"{type(base_of(model)).__name__} cannot be steered: "
-            "its compressed attention merges tokens, so a span has no keys of its own"
-        )
-
-
-def uses_attention_interface(model: Model) -> bool:
-    return imports(model, "ALL_ATTENTION_FUNCTIONS")
-
-
-def imports(model: Model, name: str) -> bool:
-    """Whether the source of any of its modules has this name, which shows what the model uses."""
-    kinds = {type(module) for module in base_of(model).modules()}
-    return any(hasattr(sys.modules.get(kind.__module__), name) for kind in kinds)
-
-
 def attention_layers(model: Model) -> dict[int, str]:
     """The kind of each layer that has attention, by its number. A config may name no kinds."""
     config = text_config(model)
@@ -111,15 +76,6 @@ def chosen_layers(model: Model, layers: Iterable[int] | None) -> Layers:
     if not chosen or not all(-count <= layer < count for layer in chosen):
         raise ValueError(f"layers must name some of the model's {count} layers, not {chosen}")
     return Layers(count, tuple(sorted({layer % count for layer in chosen})), (*attending,))
-
-
-def require_known(model: Model, ids: Iterable[int]) -> None:
-    table = base_of(model).get_input_embeddings()
-    if (token := max(ids, default=0)) >= getattr(table, "num_embeddings", math.inf):
-        raise ValueError(
-            f"the tokenizer gives the token {token}, but the model's vocabulary ends at "
-            f"{table.num_embeddings - 1}; use the model's own tokenizer, or resize its embeddings"
-        )
 
 
 def context_length(model: Model) -> int | None:

@@ -20,10 +20,6 @@ def origin_of(model: Model) -> Origin:
     return Origin(models.base_of(model).name_or_path, {n: samples[n].tolist() for n in names})
 
 
-def has_weights(model: Model, origin: Origin) -> bool | None:
-    return agree(_weight_samples(model), origin)
-
-
 def sample_of(matrix: Any, rows: int) -> Tensor:
     """`matrix` is a tensor, or a slice of a safetensors file."""
     sample: Tensor = matrix[rows // 2, :16]
@@ -45,7 +41,7 @@ def require_origin(model: Model, origin: Origin, what: str, shapes_fit: bool) ->
     message = f"{what} was trained on {origin.name or 'another model'}, not on {name or 'this one'}"
     if not shapes_fit:
         raise ValueError(f"{message}: their layers or heads differ")
-    if has_weights(model, origin) is False:
+    if agree(_weight_samples(model), origin) is False:
         raise ValueError(f"{message}: their weights differ")
     if not origin.weights and PurePath(origin.name).name != PurePath(name).name:
         warnings.warn(f"{message}, if their names can be trusted", stacklevel=2)

@@ -17,7 +17,7 @@ from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import Never, steering_of_rows
-from lapa2_ext.hf import call, kept_cache, models, padding, patches
+from lapa2_ext.hf import call, kept_cache, models, patches, support
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
@@ -70,7 +70,7 @@ def steer(
         layers: the layers to bias, by number; by default, as the schedule has it.
     """
     model = models.without_compile(model)
-    models.require_steerable(model)
+    support.require_steerable(model)
     given = {"spans": spans, "prefix": prefix}
     if len(named := [name for name, value in given.items() if value is not None]) > 1:
         raise ValueError(f"pass {named[0]} or {named[1]}, not both")
@@ -99,9 +99,9 @@ def steer(
 
     def plan(options: dict[str, Any]) -> _Plan:
         """It adds the guards to `options`."""
-        call.require_supported(model, options)
+        support.require_supported(model, options)
         (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
-        if not (real.all() or padding.is_harmless(model)):
+        if not (real.all() or support.takes_padding(model)):
             warnings.warn(
                 f"padding changes the logits of {type(models.base_of(model)).__name__}, with or "
                 "without steering; pass one prompt at a time, or use lapa2_ext.generate",

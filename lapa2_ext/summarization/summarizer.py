@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lapa2_ext.hf import loading, models
+from lapa2_ext.hf import loading, models, support
 from lapa2_ext.summarization import laam
 
 Ids = list[int]
@@ -59,7 +59,7 @@ class Summarizer:
         ids: Ids = self.tokenizer.encode(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False
         )
-        models.require_known(self.model, ids)
+        support.require_known(self.model, ids)
         return ids
 
     def decode(self, ids: Ids) -> str:

@@ -17,8 +17,7 @@ from torch.nn.functional import cross_entropy
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.control.soft import SoftPrefix
-from lapa2_ext.engine import runner
-from lapa2_ext.hf import models, origins, patches, soft
+from lapa2_ext.hf import models, origins, patches, soft, support
 from lapa2_ext.training.passages import Example
 
 _WIDTH = 512
@@ -35,8 +34,8 @@ class PrefixLearner(nn.Module):
         contrastive: bool,
     ) -> None:
         super().__init__()
-        models.require_decoder(model)
-        if obstacle := runner.obstacle(model):
+        support.require_decoder(model)
+        if obstacle := support.obstacle(model):
             raise ValueError(f"this model cannot take a soft prefix, because {obstacle}")
         model.requires_grad_(False)
         self._model = lambda: model  # not a submodule, which would be saved and synchronised

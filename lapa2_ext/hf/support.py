@@ -1,0 +1,168 @@
+"""Which models and options can be steered: every refusal, and the quirks of single families."""
+
+import contextlib
+import inspect
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+
+from lapa2_ext.hf import models, patches
+from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.windows import layer_windows
+
+# The last holds nothing, for a layer that reads another's keys and values.
+_PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+_UNSUPPORTED = {
+    "token_healing": "it tokenizes the prompt again, which moves the span",
+    "custom_generate": "a custom loop may run passes that steering never sees",
+}
+
+
+def require_decoder(model: Model) -> None:
+    base = models.base_of(model)
+    name = type(base).__name__
+    if base.config.is_encoder_decoder:
+        raise ValueError(f"{name} is an encoder-decoder model; LaPA² needs a decoder-only one")
+    if not base.can_generate():
+        raise ValueError(f"{name} cannot generate; load it with AutoModelForCausalLM")
+
+
+def require_steerable(model: Model) -> None:
+    require_decoder(model)
+    if not _uses_attention_interface(model):
+        raise ValueError(
+            f"{type(models.base_of(model)).__name__} cannot be steered: "
+            "its layers do not use the attention interface of transformers"
+        )
+    if any("compressed" in kind for kind in models.attention_layers(model).values()):
+        raise ValueError(
+            f"{type(models.base_of(model)).__name__} cannot be steered: "
+            "its compressed attention merges tokens, so a span has no keys of its own"
+        )
+
+
+def _uses_attention_interface(model: Model) -> bool:
+    return _imports(model, "ALL_ATTENTION_FUNCTIONS")
+
+
+def _imports(model: Model, name: str) -> bool:
+    """Whether the source of any of its modules has this name, which shows what the model uses."""
+    kinds = {type(module) for module in models.base_of(model).modules()}
+    return any(hasattr(sys.modules.get(kind.__module__), name) for kind in kinds)
+
+
+def require_known(model: Model, ids: Iterable[int]) -> None:
+    table = models.base_of(model).get_input_embeddings()
+    if (token := max(ids, default=0)) >= getattr(table, "num_embeddings", math.inf):
+        raise ValueError(
+            f"the tokenizer gives the token {token}, but the model's vocabulary ends at "
+            f"{table.num_embeddings - 1}; use the model's own tokenizer, or resize its embeddings"
+        )
+
+
+def require_supported(model: Model, options: dict[str, Any]) -> None:
+    for name, reason in _UNSUPPORTED.items():
+        if models.generation_setting(model, options, name):
+            raise ValueError(f"{name} cannot be steered: {reason}")
+    if models.generation_setting(model, options, "cache_implementation") == "paged":
+        raise ValueError(
+            "a paged cache cannot be steered: continuous batching has its own attention"
+        )
+
+
+def obstacle(model: Model) -> str | None:
+    """Why a ModelRunner cannot drive this model, or None if it can."""
+    base, config = models.base_of(model), models.text_config(model)
+    name, adapter = type(base).__name__, getattr(model, "active_peft_config", None)
+    if not (_uses_attention_interface(base) and base.is_backend_compatible()):
+        return f"{name} does not support custom attention functions"
+    if "position_ids" not in inspect.signature(base.forward).parameters:
+        return f"{name} takes no position_ids"
+    kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
+    if getattr(base, "_is_stateful", False) or kinds - _PLAIN_CACHES:
+        return f"{name} keeps a state beyond keys and values"
+    if adapter and (
+        adapter.is_prompt_learning
+        or adapter.peft_type == "XLORA"
+        or getattr(adapter, "alora_invocation_tokens", None)
+    ):
+        return "its PEFT adapter prepares each pass itself"
+    return None
+
+
+def require_guidable(model: Model) -> None:
+    """A shadow needs what a ModelRunner does: a pass that depends on keys and values alone."""
+    if reason := obstacle(model):
+        raise ValueError(f"guidance cannot run, because {reason}")
+
+
+def length_obstacle(model: Model, slots: int) -> str | None:
+    """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache.
+    Moshi's window is in its cache alone, and ours keeps all keys."""
+    config = models.text_config(model)
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings")
+    if rope.get("rope_type") == "longrope" and switch and slots > switch:
+        return f"the model changes its position encoding after {switch} tokens"
+    window = min(filter(None, layer_windows(model).values()), default=slots)
+    if slots > window and not any(_imports(model, name) for name in _WINDOW_MASKS):
+        return f"the model's cache drops keys after {window} tokens, which its mask does not"
+    return None
+
+
+def takes_padding(model: Model) -> bool:
+    """Within `masking_padding`. Padding shifts positions that a model counts itself, and the blocks and ties
+    of a sparse choice of keys. It also enters a recurrent state, unless it is masked there."""
+    base, kinds = models.base_of(model), models.attention_layers(model).values()
+    lacks_attention = len(kinds) < models.chosen_layers(model, None).total
+    is_recurrent = lacks_attention or getattr(base, "_is_stateful", False)
+    return (
+        "position_ids" in inspect.signature(base.forward).parameters
+        and "indexed_attention" not in kinds
+        and (
+            not is_recurrent
+            or _imports(model, "create_recurrent_attention_mask")
+            or bool(_leaking_blocks(model))
+        )
+    )
+
+
+def masking_padding(model: Model) -> AbstractContextManager[None]:
+    """RecurrentGemma restarts its state at position 0, but its convolution reads the padding."""
+
+    @contextlib.contextmanager
+    def hooks() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for block in _leaking_blocks(model):
+                stack.enter_context(_zeroing_padding(block))
+            yield
+
+    return patches.shared(models.base_of(model), "padding", hooks)
+
+
+def _leaking_blocks(model: Model) -> list[nn.Module]:
+    return [x for x in model.modules() if type(x).__name__ == "RecurrentGemmaRecurrentBlock"]
+
+
+@contextlib.contextmanager
+def _zeroing_padding(block: Any) -> Iterator[None]:
+    positions: list[Tensor] = []
+
+    def remember(_: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+        positions[:] = [named["position_ids"] if "position_ids" in named else args[1]]
+
+    def zero(_: nn.Module, args: object, out: Tensor) -> Tensor:
+        starts = (positions[0] == 0).cumsum(dim=1)  # padding lies before the last position 0
+        return out * (starts == starts[:, -1:])[..., None]
+
+    with (
+        block.register_forward_pre_hook(remember, with_kwargs=True),
+        block.linear_x.register_forward_hook(zero),
+    ):
+        yield
