@@ -40,7 +40,7 @@ def host_time(device: str, prefills: int) -> float:
     spans = [
         TokenSpan(range(i, i + 9), RuleGain(), part=Part(Role.RULE, 9, 3, 50)) for i in range(7)
     ]
-    one = biases.rows_of([*spans, TokenSpan(range(20, 30), HeadFloor())], 100, None)
+    one = biases.rows_of([*spans, TokenSpan(range(20, 30), HeadFloor())], 100)
     slots, rows = np.arange(REQUESTS), np.repeat(one[None], REQUESTS, axis=0)
     counts = [1] * (REQUESTS - prefills) + [512] * prefills
     starts, planner = np.cumsum([0, *counts]), Planner(REQUESTS, False, True, torch.device(device))

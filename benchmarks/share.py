@@ -31,7 +31,7 @@ def main() -> None:
     for name, prompt, prefix, system in CASES:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
-        steering = Steering((prefix or system,), chat=bool(system))
+        steering = Steering(prefix=prefix, system=system)
         (request,) = RequestBuilder(tokenizer).from_prompt(prompt, steering, "the prompt")
         span, ids = request.spans[0].positions, torch.tensor([request.ids])
         for alpha in (0, 0.5):

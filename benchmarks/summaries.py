@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from accelerate import Accelerator
 from transformers import AutoModelForSeq2SeqLM
 
 from lapa2_ext import evaluate, summarize
@@ -22,6 +21,7 @@ from lapa2_ext.summarization import training
 from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput
 from lapa2_ext.summarization.summarizer import Summarizer
 from lapa2_ext.training.loop import Settings
+from lapa2_ext.training.run import TrainingRun
 
 BASE = "google-t5/t5-small"
 LENGTHS = [15, 20, 50, 80, None]  # None is the reference's
@@ -46,7 +46,7 @@ def train(name: str, data: Path, folder: Path, quick: bool) -> float:
     steps, lbd_steps = (1, min(lbd_steps, 1)) if quick else (steps, lbd_steps)
     settings = Settings(steps, defaults.BATCH_SIZE, defaults.LEARNING_RATE, seed=0)
     folder.mkdir(parents=True, exist_ok=True)
-    training.train(Accelerator(), pupil, read(data), settings, lbd_steps, None, folder)
+    training.train(TrainingRun(folder), pupil, read(data), settings, lbd_steps, None)
     return (time.process_time() - start) / 60
 
 

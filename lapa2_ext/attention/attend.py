@@ -112,9 +112,9 @@ class _Decode(_Pass):
         x, layer = self.metadata, self.layer
         extras: dict[str, Tensor] = {}
         if x.closes_loop(layer):
-            if (floors := x.once("floors", x.floors)) is None:
+            if x.floors is None:
                 return None
-            extras["floors"] = floors
+            extras["floors"] = x.floors
         n = x.spans.shape[1] if x.biases(layer) else 0
         if n and x.heads is not None:
             extras |= x.heads.gates(layer or 0)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lapa2_ext.attention.emphasis import Emphasis
 from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.attention.rotation import Rotation
 from lapa2_ext.control.rule_gain import Band
-from lapa2_ext.control.schedules import HeadFloor, Reading, Schedule
+from lapa2_ext.control.schedules import Reading, Schedule
 from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
 T = TypeVar("T")
@@ -61,6 +60,17 @@ class ClosedLoop:
 
 
 @dataclass(frozen=True)
+class Emphasis:
+    """What `RuleGain` adds to a pass. Its last queries hold all that are steered."""
+
+    bias: Tensor  # float32 [bands, rows, 1, all queries, n], with the other spans' biases
+    gain: Tensor  # float32 [bands, rows, heads or 1, last queries, n]
+    distance: Tensor  # float32 [rows, 1, last queries]: by how much nearer a rule is seen
+    is_near: Tensor  # bool [rows, n]: the spans that are seen so
+    rotations: Mapping[int, Rotation]  # by layer; none if no row has a distance
+
+
+@dataclass(frozen=True)
 class AttentionMetadata:
     """The bias of one forward pass. What changes from pass to pass is read from tensors, so that
     a compiled model is not compiled again."""
@@ -74,6 +84,7 @@ class AttentionMetadata:
     separable: bool
     has_bias: bool  # else `bias` is 0
     decoding: bool
+    floors: Tensor | None = None  # the closed loops as the op takes them, if it can run them
     heads: HeadBias | None = None
     pages: Pages | None = None
     emphasis: Emphasis | None = None
@@ -81,7 +92,7 @@ class AttentionMetadata:
 
     def closes_loop(self, layer: int | None) -> bool:
         place = self.layers.place_of(layer)
-        return self.layers.include(layer) and any(x.schedule._acts_at(*place) for x in self.loops)
+        return self.layers.include(layer) and any(x.schedule.acts_at(*place) for x in self.loops)
 
     def biases(self, layer: int | None) -> bool:
         return (self.has_bias and self.layers.include(layer)) or self.closes_loop(layer)
@@ -118,21 +129,6 @@ class AttentionMetadata:
             return None
         rewind = self.once(rotation, lambda: rotation.back(x.distance))
         return rewind(q[:, :, -x.distance.shape[2] :]), x.is_near
-
-    def floors(self) -> Tensor | None:
-        """The closed loops as the op's `floors`, or None if it cannot run them itself."""
-        if not self.separable or any(type(x.schedule) is not HeadFloor for x in self.loops):
-            return None
-        total = self.bias.new_zeros(())
-        for x in self.loops:
-            assert isinstance(x.schedule, HeadFloor)
-            floor, most = (
-                torch.full_like(x.boost, x.schedule.floor),
-                x.schedule._most(x.length, x.size),
-            )
-            own = torch.stack([floor, most, x.boost], dim=3)
-            total = own.where(x.active[..., None], total)
-        return total.view(len(self.spans), -1, *total.shape[2:]).transpose(1, 2).contiguous()
 
     def feedback(self, share: Tensor, layer: int | None) -> Tensor | None:
         """The further bias of the looped spans from their shares, [rows, heads, queries, spans]."""

@@ -11,15 +11,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lapa2_ext.attention.emphasis import Emphasis
+from lapa2_ext.attention import formula
 from lapa2_ext.attention.head_bias import HeadBias
-from lapa2_ext.attention.metadata import AttentionMetadata, ClosedLoop, Layers, Pages, with_tensors
-from lapa2_ext.control import rule_gain
-from lapa2_ext.control.heads import Heads, Role
-from lapa2_ext.control.schedules import BUILT_IN, FLOORS, Schedule
+from lapa2_ext.attention.metadata import (
+    AttentionMetadata,
+    ClosedLoop,
+    Emphasis,
+    Layers,
+    Pages,
+    with_tensors,
+)
+from lapa2_ext.control.heads import Heads
+from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import TokenSpan
 
 _UNSEEN = -1e4  # finite, for a query that has nothing else to see
+# A cell has a span's two slots, its schedule, whether that is a closed loop, its guidance, its row.
+_EMPTY = (0, 0, -1, False, 0, *[0] * len(formula.Column))
 
 
 @dataclass(frozen=True)
@@ -27,15 +35,11 @@ class SpanTable:
     """In each row the spans with a closed loop come first, and empty spans fill it up."""
 
     slots: Tensor  # int32 [rows, n, 2]
-    size: Tensor  # float32 [rows, n], in tokens
-    boost: Tensor  # float32 [rows, n]
-    after: Tensor  # float32 [rows, n]: the length up to which a query is unbiased
+    rows: Tensor  # float32 [rows, n, columns], as the formula takes them
     schedule: Tensor  # int32 [rows, n]: an index into `schedules`, or -1
-    roles: Tensor  # bool [rows, roles, n]: True under its role, for a span with calibrated heads
     hidden: Tensor  # bool [rows, n]: the shadow cannot see it
-    parts: Tensor  # float32 [rows, n, 3]: a `Part`'s role, header and distance; or -1, 0 and 0
+    is_near: Tensor  # bool [rows, n]: it is seen from nearer
     guidance: Tensor  # float32 [rows]
-    prompt: Tensor  # float32 [rows]: the prompt's length
     looped: Tensor  # bool [rows, the most closed loops in a row]
     lengths: Tensor  # int64 [rows, slots]: the real tokens up to and including each slot
     schedules: tuple[Schedule, ...]
@@ -57,52 +61,42 @@ class SpanTable:
     ) -> "SpanTable":
         """`real` is bool [rows, slots]: False on padding, wherever that lies. All later slots are
         real. Each row's prompt is all of its real tokens, unless `prompt_lengths` says less."""
-        rows = [sorted(row, key=lambda span: not span.schedule._has_feedback) for row in rows]
-        loops = [[span for span in row if span.schedule._has_feedback] for row in rows]
-        n, cells, heads = max(map(len, rows)), [], None
-        parts: list[tuple[int, int, int]] = []
+        rows = [sorted(row, key=lambda span: not span.schedule.is_closed_loop) for row in rows]
+        loops = [[span for span in row if span.schedule.is_closed_loop] for row in rows]
+        n, spans = max(map(len, rows)), [*itertools.chain(*rows)]
+        schedules = {_key(span.schedule): span.schedule for span in spans}
+        index = {key: number for number, key in enumerate(schedules)}
+        cells: list[tuple[float, ...]] = []
         gained = []
         prompt_lengths = prompt_lengths or real.sum(dim=1).tolist()
-        schedules: dict[object, tuple[int, Schedule]] = {}
         for row, flags, prompt in zip(rows, real.tolist(), prompt_lengths, strict=True):
             slots = [slot for slot, is_real in enumerate(flags) if is_real]
             for span in row:
-                positions, schedule, boost, strength, calibration, part = span
-                key = schedule if type(schedule) in BUILT_IN else id(schedule)
-                index = schedules.setdefault(key, (len(schedules), schedule))[0]
-                heads, role = calibration or (heads, -1)
-                place = slots[positions[0]], slots[positions[-1]] + 1, len(positions)
-                after = span.first_steered(prompt)
-                if part is not None:
-                    gained.append(slots[after - 1] + 1)
-                parts.append(
-                    (-1, 0, 0) if part is None else (part.role, part.header, part.distance)
-                )
-                cells.append((*place, boost, after, index, schedule._has_feedback, role, strength))
-            cells += [(0, 0, 1, 0, 0, -1, False, -1, 0)] * (n - len(row))
-            parts += [(-1, 0, 0)] * (n - len(row))
-        table = torch.tensor(cells, dtype=torch.float32, device=real.device).view(len(rows), n, 9)
+                place = slots[span.positions[0]], slots[span.positions[-1]] + 1
+                kind = index[_key(span.schedule)], span.schedule.is_closed_loop, span.guidance
+                cells.append((*place, *kind, *formula.row_of(span, prompt)))
+            cells += [_EMPTY] * (n - len(row))
+            gained += [slots[span.first_steered(prompt) - 1] + 1 for span in row if span.part]
+        table = torch.tensor(cells, dtype=torch.float32, device=real.device)
+        table = table.view(len(rows), n, len(_EMPTY))
+        heads = next((span.calibration[0] for span in spans if span.calibration), None)
         guidance = [max((span.guidance for span in row), default=0) for row in rows]
         return cls(
             slots=table[..., :2].int(),
-            size=table[..., 2],
-            boost=table[..., 3],
-            after=table[..., 4],
-            schedule=table[..., 5].int(),
-            roles=table[:, None, :, 7] == table.new_tensor([*Role])[:, None],
-            hidden=table[..., 8].bool(),
-            parts=table.new_tensor(parts).view(len(rows), n, 3),
+            rows=table[..., 5:],
+            schedule=table[..., 2].int(),
+            hidden=table[..., 4].bool(),
+            is_near=table[..., 5 + formula.Column.DISTANCE] > 0,
             guidance=table.new_tensor(guidance),
-            prompt=table.new_tensor(prompt_lengths),
-            looped=table[:, : max(map(len, loops)), 6].bool(),
+            looped=table[:, : max(map(len, loops)), 3].bool(),
             lengths=real.cumsum(dim=1),
-            schedules=tuple(schedule for _, schedule in schedules.values()),
+            schedules=tuple(schedules.values()),
             layers=layers,
             separable=all(map(_are_separable, loops)),
             is_guided=any(guidance),
             heads=heads and with_tensors(heads, lambda x: x.to(real.device)),
             first_gain=min(gained, default=None),
-            has_distance=any(distance for *_, distance in parts),
+            has_distance=any(span.part.distance for span in spans if span.part),
         )
 
     def repeat(self, copies: int) -> "SpanTable":
@@ -125,62 +119,63 @@ class SpanTable:
         `end` is the host's copy of `kv_len`, which spares a prefill's early queries the gain.
         """
         length = self.lengths_of(kv_len, queries).float()[..., None]  # never half precision
-        size = self.size[:, None]
-        boost = self.boost[:, None] * (length > self.after[:, None])  # [rows, queries, n]
-
-        def as_rows(x: Tensor) -> Tensor:
-            return x.expand_as(boost)[..., : self.looped.shape[1]].mT.reshape(-1, 1, queries)
-
-        bias, has_bias, loops = torch.zeros_like(boost), False, []
-        for index, schedule in enumerate(self.schedules):
-            if in_prompt and not schedule.prefill:
-                continue
-            own = boost * (self.schedule[:, None] == index)
-            if schedule._has_bias:
-                bias = (schedule.bias(length, size).float() * own).where(own != 0, bias)
-                has_bias = True
-            if schedule._has_feedback:
-                loops.append(ClosedLoop(schedule, *map(as_rows, (length, size, own, own != 0))))
-        heads = None
+        acting = [(i, x) for i, x in enumerate(self.schedules) if x.prefill or not in_prompt]
+        gained = 0 if self.first_gain is None else queries  # of the last queries
+        if self.first_gain is not None and not decoding and end is not None:
+            gained = max(min(queries, end - self.first_gain), 0)
+        op_closes_loops = decoding and self.separable
+        op_closes_loops &= not any(x.has_own_feedback for x in self.schedules)
+        floors = self.looped.shape[1] if op_closes_loops else 0
+        own = formula.op_arguments(
+            self.rows[:, None], length, floors, self.heads is not None, gained > 0
+        )
+        further, loops = self._beyond_the_formula(acting, length)
+        bias = (own["bias"] if further is None else own["bias"] + further).unsqueeze(-3)
+        emphasis = heads = None
         if self.heads is not None:
-            chooses = length >= self.prompt[:, None, None]
-            phase = torch.cat([~chooses, chooses], dim=2).float()
-            boosts = boost[:, :, None] * self.roles[:, None]
-            heads = HeadBias(self.heads.weights, phase, boosts)
-        emphasis = None
-        if self.first_gain is not None:
-            last = queries if decoding or end is None else min(queries, end - self.first_gain)
-            emphasis = self._emphasis(length, boost, bias, last) if last > 0 else None
+            heads = HeadBias(self.heads.weights, own["gate_inputs"], own["gate_gains"])
+        if gained:
+            assert self.layers.rotations is not None or not self.has_distance
+            rotations = (self.has_distance and self.layers.rotations) or {}
+            gain, distance = own["gain"][:, :, None, -gained:], own["distance"][:, None, -gained:]
+            emphasis = Emphasis(bias, gain, distance, self.is_near, rotations)
+        has_bias = any(x.has_own_bias or not (x.is_closed_loop or x.has_gain) for _, x in acting)
         return AttentionMetadata(
             spans=self.slots,
             kv_len=kv_len,
-            bias=bias[:, None],
+            bias=bias[0] if gained else bias,
             looped=self.looped,
-            loops=tuple(loops),
+            loops=loops,
             layers=self.layers,
             separable=self.separable,
-            has_bias=has_bias or emphasis is not None,
+            has_bias=has_bias or gained > 0,
             decoding=decoding,
+            floors=own.get("floors"),
             heads=heads,
             pages=pages,
             emphasis=emphasis,
         )
 
-    def _emphasis(self, length: Tensor, boost: Tensor, bias: Tensor, last: int) -> Emphasis:
-        role, header, distance = self.parts[:, None].unbind(dim=3)
-        past_prompt = length - self.prompt[:, None, None]
-        own, gain = rule_gain.biases_and_gains(
-            role, boost, self.size[:, None], distance, length, past_prompt, header
-        )
-        nearer = rule_gain.nearer_by(boost, distance)
-        assert self.layers.rotations is not None or not self.has_distance
-        return Emphasis(
-            bias=(own + bias)[:, :, None],
-            gain=gain[:, :, None, -last:],
-            distance=nearer[:, None, -last:],
-            is_near=distance[:, 0] > 0,
-            rotations=(self.has_distance and self.layers.rotations) or {},
-        )
+    def _beyond_the_formula(
+        self, schedules: Sequence[tuple[int, Schedule]], length: Tensor
+    ) -> tuple[Tensor | None, tuple[ClosedLoop, ...]]:
+        """The bias of the user's own schedules, and the closed loops as they run outside the op."""
+        size, boost = formula.size_and_boost(self.rows[:, None], length)
+
+        def as_rows(x: Tensor) -> Tensor:
+            looped = x.expand_as(boost)[..., : self.looped.shape[1]]
+            return looped.mT.reshape(-1, 1, length.shape[1])
+
+        bias: Tensor | None = None
+        loops = []
+        for index, schedule in schedules:
+            own = boost * (self.schedule[:, None] == index)
+            if schedule.has_own_bias:
+                found = schedule.bias(length, size).float() * own
+                bias = found.where(own != 0, 0 if bias is None else bias)
+            if schedule.is_closed_loop:
+                loops.append(ClosedLoop(schedule, *map(as_rows, (length, size, own, own != 0))))
+        return bias, tuple(loops)
 
     def shadow(
         self, kv_len: Tensor, queries: int = 1, decoding: bool = True, pages: Pages | None = None
@@ -206,11 +201,16 @@ class SpanTable:
         return self.lengths.gather(1, slot.clamp(0, last)) + (slot - last).clamp(min=0)
 
 
+def _key(schedule: Schedule) -> object:
+    return schedule if schedule.is_built_in else id(schedule)
+
+
 def _are_separable(spans: Sequence[TokenSpan]) -> bool:
     """A floor's bias is never negative, so it has the sign of its boost."""
     return all(
         a.positions.stop <= b.positions.start
         and a.boost * b.boost > 0
-        and {type(a.schedule), type(b.schedule)} <= {*FLOORS}
+        and a.schedule.is_built_in
+        and b.schedule.is_built_in
         for a, b in itertools.pairwise(sorted(spans, key=lambda span: span.positions.start))
     )

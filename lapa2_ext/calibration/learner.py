@@ -2,21 +2,31 @@
 
 import difflib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.calibration.lessons import Lesson, plain_chat
+from lapa2_ext.calibration.lessons import MATERIAL, Lesson, Teacher, plain_chat
 from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.messages import Messages
-from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.hf import models, origins, patches, soft, support
-from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
+from lapa2_ext.engine.generate import generate
+from lapa2_ext.engine.score import forced_logits
+from lapa2_ext.hf import models, origins, soft, support
+from lapa2_ext.hf.head_files import save_heads
 from lapa2_ext.hf.models import Model
 from lapa2_ext.prompts.requests import RequestBuilder
+from lapa2_ext.training.checkpoint import digest
+from lapa2_ext.training.loop import Settings
+from lapa2_ext.training.run import TrainingRun
+
+_GROUPS = 2  # of lessons in a step, unless there are more processes
+_STEPS, _SLOW_STEPS = 150, 40  # the aim is half an hour for a 360M model on two cores
+_ANSWER_TOKENS = 48
+_LEARNING_RATE = 0.12
+_ADAM = {"betas": (0.8, 0.98), "weight_decay": 0.1}
 
 _VALUE_SCALE = 0.22  # a head has many weights on the value, so each learns more slowly
 # The weight of the divergence from the plain model. That is the KL in both directions: from the
@@ -91,27 +101,11 @@ class HeadLearner(nn.Module):
         self, chats: Sequence[Messages], replies: Sequence[list[int]], heads: Heads | None = None
     ) -> Tensor:
         """[all the replies' tokens, vocabulary]. Without heads, there is no bias."""
-        model, builder = self._model(), RequestBuilder(self._tokenizer, heads=heads)
-        steering = Steering(boost=float(heads is not None), rule_schedule=RuleBias())
+        model, builder = self._model(), RequestBuilder(self._tokenizer)
+        steering = Steering(boost=float(heads is not None), heads=heads)
         requests = [builder.from_prompt(chat, steering, "a lesson")[0] for chat in chats]
-        rows = [x.ids + reply[:-1] for x, reply in zip(requests, replies, strict=True)]
-        width, starts = max(map(len, rows)), [len(x.ids) for x in requests]
-        ids = torch.tensor([x + x[-1:] * (width - len(x)) for x in rows], device=model.device)
-        real, layers = torch.ones_like(ids, dtype=torch.bool), models.chosen_layers(model, None)
-        table = SpanTable.of([x.spans for x in requests], real, layers, starts)
-        metadata = table.metadata(real.sum(dim=1).int(), width, decoding=False)
-        context = ForwardContext(metadata)
-        inputs: dict[str, object] = {CONTEXT: context}
-        if model._supports_logits_to_keep():
-            # Given a count, torch would copy the frozen output layer for each row.
-            inputs["logits_to_keep"] = torch.arange(min(starts) - 1, width, device=model.device)
-        with patches.our_attention(model), holding(context):
-            logits = model(input_ids=ids, use_cache=False, **inputs).logits
-        context.require_used(type(model).__name__, table)
-        skipped = width - logits.shape[1] + 1
-        own = zip(logits, starts, replies, strict=True)
-        chosen = [row[start - skipped :][: len(reply)] for row, start, reply in own]
-        return torch.cat(chosen).float().log_softmax(dim=1)
+        logits = forced_logits(model, requests, replies, models.chosen_layers(model, None))
+        return torch.cat(logits).float().log_softmax(dim=1)
 
 
 def _end_of_turn(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -121,3 +115,29 @@ def _end_of_turn(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     ends = [*models.token_list(model.generation_config.eos_token_id), tokenizer.eos_token_id]
     written = [x for x in tokenizer.encode(after, add_special_tokens=False) if x in ends]
     return [x for x in (*written, *ends) if x is not None][:1]
+
+
+def calibrate(
+    run: TrainingRun, model: Model, tokenizer: PreTrainedTokenizerBase, steps: int | None, seed: int
+) -> None:
+    learner, questions = HeadLearner(model, tokenizer), MATERIAL["questions"]
+    is_slow = model.device.type == "cpu" and model.dtype != torch.bfloat16
+    steps = steps or (_SLOW_STEPS if is_slow else _STEPS)
+    settings = Settings(steps, max(_GROUPS, run.accelerator.num_processes), _LEARNING_RATE, seed)
+
+    run.say(f"asking the model {len(questions)} questions")
+    options: dict[str, Any] = {
+        "do_sample": False,
+        "max_new_tokens": _ANSWER_TOKENS,
+        "batch_size": 64,
+    }
+    results = generate(model, tokenizer, map(plain_chat, questions), boost=0, **options)
+    answers = {x: said for x, y in zip(questions, results, strict=True) if (said := y.text.strip())}
+    if not answers:
+        raise ValueError("the model answers nothing, so no lesson can be made")
+    groups = Teacher(answers, seed).groups(steps * settings.batch_size)
+    model.requires_grad_(False)
+    sources = {"model": digest(origins.origin_of(model).weights), "lessons": digest(MATERIAL)}
+    run.train(learner, groups, settings, sources, **_ADAM)
+    note = "; pass it as --heads, or heads= in Python"
+    run.finish(lambda path: save_heads(path, learner.heads()), note)

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from lapa2_ext.cli import common
-from lapa2_ext.cli import steering_options as shared
-from lapa2_ext.control import values
+from lapa2_ext.cli import flags, inputs
 
 if TYPE_CHECKING:
     from lapa2_ext.control.messages import Messages
@@ -23,61 +21,53 @@ _HELP = "/boost X sets the boost, /reset forgets the conversation, and /quit or 
 
 def chat(
     system: Annotated[str | None, Option(help="The system message, which is boosted.")] = None,
-    span: shared.SpanOption = None,
-    boost: shared.BoostOption = 1.0,
-    guidance: shared.GuidanceOption = 0.0,
-    never: shared.NeverOption = None,
-    heads: shared.HeadsOption = None,
-    prefill: shared.PrefillOption = False,
-    floor: shared.FloorOption = None,
-    alpha: shared.AlphaOption = None,
-    bias: shared.BiasOption = None,
+    span: flags.Span = None,
+    boost: flags.Boost = 1.0,
+    guidance: flags.Guidance = 0.0,
+    never: flags.Never = None,
+    heads: flags.Heads = None,
+    prefill: flags.Prefill = False,
+    floor: flags.Floor = None,
+    alpha: flags.Alpha = None,
+    bias: flags.Bias = None,
     model: Annotated[
         str, Option(help="A Hugging Face name or a folder.")
-    ] = common.DEFAULT_CHAT_MODEL,
+    ] = flags.DEFAULT_CHAT_MODEL,
     seed: Annotated[
         int | None, Option(min=0, max=2**63 - 1, help="Repeats a conversation.")
     ] = None,
-    greedy: shared.GreedyOption = False,
-    temperature: shared.TemperatureOption = None,
-    top_k: shared.TopKOption = None,
-    top_p: shared.TopPOption = None,
-    max_new_tokens: shared.MaxNewTokensOption = 256,
-    device: common.DeviceOption = "auto",
-    dtype: common.DTypeOption = common.DType.auto,
+    greedy: flags.Greedy = False,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    max_new_tokens: flags.MaxNewTokens = 256,
+    device: flags.Device = "auto",
+    dtype: flags.Precision = flags.DType.auto,
 ) -> None:
     """Talk to a model whose system message keeps its hold.
 
     Between turns, /boost X sets the boost, /reset forgets the conversation, and /quit ends it.
     Ctrl-C drops the reply that is being written.
     """
-    options = shared.sampling_options(greedy, 1, temperature=temperature, top_k=top_k, top_p=top_p)
+    options = flags.sampling_options(greedy, 1, temperature=temperature, top_k=top_k, top_p=top_p)
 
     from transformers import DynamicCache, TextStreamer
 
-    from lapa2_ext.control.spans import row_of_spans
-    from lapa2_ext.control.steering import Steering
     from lapa2_ext.engine.engine import Engine
     from lapa2_ext.hf import models, support
-    from lapa2_ext.jobs.schedule_flags import ScheduleFlags
+    from lapa2_ext.jobs.rows import steering_of_flags
 
-    steering = Steering(
-        (values.text("--system", system),),
-        spans=row_of_spans(span or None),
-        rule_schedule=ScheduleFlags(floor, alpha, bias, None, prefill, heads).schedules()[1],
-        guidance=values.not_negative("--guidance", guidance),
-        boost=values.number("--boost", boost),
-        never=values.never("--never", never),
-    )
-    network, tokenizer = common.load_model(model, device, dtype)
+    given = {"system": system, "boost": boost, "guidance": guidance, "never": never}
+    steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
+    network, tokenizer = inputs.load_model(model, device, dtype, heads)
     if not tokenizer.chat_template:
-        raise ValueError(f"model {model!r} has no chat template; try {common.DEFAULT_CHAT_MODEL}")
-    streamer = TextStreamer(tokenizer, skip_prompt=True, **shared.PLAIN_TEXT)
+        raise ValueError(f"model {model!r} has no chat template; try {flags.DEFAULT_CHAT_MODEL}")
+    streamer = TextStreamer(tokenizer, skip_prompt=True, **flags.PLAIN_TEXT)
     options |= {"max_new_tokens": max_new_tokens, "streamer": streamer}
     if support.obstacle(network) is None:  # any other model would read the whole chat again anyway
         options[models.CACHE] = DynamicCache(config=network.config)
     seed = secrets.randbits(32) if seed is None else seed
-    if not _Conversation(Engine(network, tokenizer, options, heads=heads), steering, seed).run():
+    if not _Conversation(Engine(network, tokenizer, options), steering, seed).run():
         raise typer.Exit(1)
 
 
@@ -102,7 +92,7 @@ class _Conversation:
                 try:
                     self._take(line)
                 except ValueError as error:
-                    common.report("error", error)
+                    inputs.report("error", error)
                     failed = True
         return is_terminal or not failed
 
@@ -118,8 +108,7 @@ class _Conversation:
                 self.turns.clear()
             case ["/boost", *value]:
                 if value:
-                    boost = values.number("the boost", number("the boost", value[0]))
-                    self.steering = dataclasses.replace(self.steering, boost=boost)
+                    self.steering = self.steering.replace(boost=number("the boost", value[0]))
                 print(f"the boost is {self.steering.boost:g}", file=sys.stderr)
             case _:
                 self._answer([*self.turns, {"role": "user", "content": line}])

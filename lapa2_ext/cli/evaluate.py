@@ -2,41 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from lapa2_ext.cli.common import (
-    DeviceOption,
-    EncodingOption,
-    FormatOption,
-    TextColumnOption,
-    quieten_loading,
-    require_extra,
-)
-
-JudgeOption = Annotated[
-    str | None, Option(help="A Hugging Face classifier or zero-shot model, or a folder.")
-]
-TargetOption = Annotated[str | None, Option(help="The judge's label that the texts should have.")]
-LabelsOption = Annotated[
-    str | None, Option(help="What a zero-shot judge chooses among, with commas between.")
-]
-CheckOption = Annotated[
-    list[str] | None,
-    Option(
-        metavar="TEXT",
-        help="What a reply must do, such as 'ends:Anything else?', 'never:Acme', 'sentences<=3', "
-        "'json' or 'regex:PATTERN'. Repeatable.",
-    ),
-]
+from lapa2_ext.cli import flags, inputs
 
 
 def evaluate(
     file: Annotated[Path, Argument(help="Results of `lapa2`, or any records with a 'text'.")],
-    text_column: TextColumnOption = "text",
-    input_format: FormatOption = None,
-    encoding: EncodingOption = None,
+    text_column: flags.TextColumn = "text",
+    input_format: flags.Format = None,
+    encoding: flags.Encoding = None,
     metrics: Annotated[
         list[str] | None,
         Option(
@@ -45,10 +22,10 @@ def evaluate(
             "rouge and length, with commas between.  [default: those that suit the file]",
         ),
     ] = None,
-    check: CheckOption = None,
-    judge: JudgeOption = None,
-    target: TargetOption = None,
-    labels: LabelsOption = None,
+    check: flags.Check = None,
+    judge: flags.Judge = None,
+    target: flags.Target = None,
+    labels: flags.Labels = None,
     prefix: Annotated[str | None, Option(help="For echoes, if the file has no prefix.")] = None,
     tokenizer: Annotated[
         str | None,
@@ -61,11 +38,12 @@ def evaluate(
         str | None, Option(help="Measures relevance.  [default: all-MiniLM-L6-v2]")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    device: DeviceOption = "auto",
+    device: flags.Device = "auto",
 ) -> None:
     """Measure how well texts follow their prefix, and what that cost them."""
-    require_extra("evaluate", "scipy")
-    quieten_loading()
+    inputs.require_extra("evaluate", "scipy")
+    inputs.quieten_loading()
+    from lapa2_ext.cli.printing import show_figures
     from lapa2_ext.evaluation.evaluate import evaluate as measure
     from lapa2_ext.evaluation.texts import read_file
 
@@ -75,7 +53,7 @@ def evaluate(
         checks=check or (),
         judge=judge,
         target=target,
-        labels=split_labels(labels),
+        labels=flags.split_labels(labels),
         prefix=prefix,
         tokenizer=tokenizer,
         perplexity_model=perplexity_model,
@@ -85,37 +63,4 @@ def evaluate(
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
-        _show(figures)
-
-
-def split_labels(labels: str | None) -> list[str] | None:
-    return None if labels is None else [label.strip() for label in labels.split(",")]
-
-
-def _show(figures: dict[str, Any]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table("metric", "value", "95% interval", title=f"{figures['texts']} texts", box=None)
-
-    def add(name: str, source: dict[str, Any], key: str) -> None:
-        digits = 1 if key.startswith("perplexity") else 4 if key.startswith("dist") else 3
-        interval = " to ".join(f"{x:.{digits}f}" for x in source[f"{key}_interval"] or ())
-        table.add_row(name, f"{source[key]:.{digits}f}", interval)
-
-    for key, value in figures.items():
-        if f"{key}_interval" in figures:
-            name = (
-                key.replace("checks_sound", "checks, in a sound reply")
-                .replace("_last", ", last 64 tokens")
-                .replace("_geometric", ", geometric")
-            )
-            add(name.replace("_", " "), figures, key)
-        elif key.endswith("_by_position"):
-            for window in value:
-                name = f"  tokens {window['start'] + 1}-{window['stop']} ({window['texts']} texts)"
-                add(name, window, key.removesuffix("_by_position"))
-    Console(markup=False).print(table)
-    for key, value in figures.items():
-        if isinstance(value, str):
-            print(f"{key.replace('_', ' ')}: {value}")
+        show_figures(figures)

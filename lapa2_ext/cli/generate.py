@@ -7,39 +7,20 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lapa2_ext.cli import steering_options as shared
-from lapa2_ext.cli.common import (
-    DEFAULT_CHAT_MODEL,
-    DEFAULT_MODEL,
-    DeviceOption,
-    DType,
-    DTypeOption,
-    EncodingOption,
-    FormatOption,
-    InputOption,
-    ModelOption,
-    OutputOption,
-    OverwriteOption,
-    PromptColumnOption,
-    PromptOption,
-    ResumeOption,
-    load_model,
-    prompt_records,
-    require_output,
-)
+from lapa2_ext.cli import flags, inputs
 from lapa2_ext.jobs import processes
 from lapa2_ext.jobs.method_flags import MethodFlags, MethodName
 
 
 def generate(
-    prompt: PromptOption = None,
-    input_path: InputOption = None,
-    prompt_column: PromptColumnOption = "prompt",
-    input_format: FormatOption = None,
-    encoding: EncodingOption = None,
-    output: OutputOption = None,
-    overwrite: OverwriteOption = False,
-    resume: ResumeOption = False,
+    prompt: flags.Prompt = None,
+    input_path: flags.Input = None,
+    prompt_column: flags.PromptColumn = "prompt",
+    input_format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    output: flags.Output = None,
+    overwrite: flags.Overwrite = False,
+    resume: flags.Resume = False,
     prefix: Annotated[
         list[str] | None,
         Option(metavar="TEXT", help="The wanted attribute: goes before the prompt, boosted."),
@@ -48,12 +29,12 @@ def generate(
         list[str] | None,
         Option(metavar="TEXT", help="A system message to boost. The prompt is the user's turn."),
     ] = None,
-    span: shared.SpanOption = None,
-    boost: shared.BoostOption = 1.0,
-    guidance: shared.GuidanceOption = 0.0,
-    never: shared.NeverOption = None,
-    heads: shared.HeadsOption = None,
-    prefill: shared.PrefillOption = False,
+    span: flags.Span = None,
+    boost: flags.Boost = 1.0,
+    guidance: flags.Guidance = 0.0,
+    never: flags.Never = None,
+    heads: flags.Heads = None,
+    prefill: flags.Prefill = False,
     method: Annotated[
         MethodName | None,
         Option(help="The prefix method.  [default: prompt, or as --prefixes were trained]"),
@@ -81,9 +62,9 @@ def generate(
         list[float] | None,
         Option(metavar="X", help="A bias on all contents, or one for each.  [default: 0]"),
     ] = None,
-    floor: shared.FloorOption = None,
-    alpha: shared.AlphaOption = None,
-    bias: shared.BiasOption = None,
+    floor: flags.Floor = None,
+    alpha: flags.Alpha = None,
+    bias: flags.Bias = None,
     echo_guard: Annotated[
         bool | None,
         Option(help="Keep the prefix from being recited.  [default: only a label]"),
@@ -95,17 +76,17 @@ def generate(
     reference_layout: Annotated[
         bool, Option("--reference-layout", help="Use the spans of the LaPA² authors' code.")
     ] = False,
-    model: ModelOption = None,
+    model: flags.Model = None,
     samples: Annotated[int, Option(min=1, help="Texts for each prompt.")] = 1,
     seed: Annotated[
         int | None,
         Option(min=0, max=2**63 - 1, help="Makes the run repeatable.  [default: a random one]"),
     ] = None,
-    greedy: shared.GreedyOption = False,
-    temperature: shared.TemperatureOption = None,
-    top_k: shared.TopKOption = None,
-    top_p: shared.TopPOption = None,
-    max_new_tokens: shared.MaxNewTokensOption = 256,
+    greedy: flags.Greedy = False,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    max_new_tokens: flags.MaxNewTokens = 256,
     min_new_tokens: Annotated[int | None, Option(min=0, help="Write at least this many.")] = None,
     batch_size: Annotated[
         int | None,
@@ -114,20 +95,20 @@ def generate(
             help="Prompts at a time, with up to 16 samples each.  [default: 16 texts in all]",
         ),
     ] = None,
-    device: DeviceOption = "auto",
-    dtype: DTypeOption = DType.auto,
+    device: flags.Device = "auto",
+    dtype: flags.Precision = flags.DType.auto,
 ) -> None:
     """Continue prompts or chats while a prefix, system message or span keeps its hold.
 
     One text streams to the terminal. Several are written as JSON Lines.
     """
-    options = shared.sampling_options(
+    options = flags.sampling_options(
         greedy, samples, temperature=temperature, top_k=top_k, top_p=top_p
     )
     options["max_new_tokens"] = max_new_tokens
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
-    require_output(output, overwrite, resume, input_path, model, heads, prefixes, cocon)
+    inputs.require_output(output, overwrite, resume, input_path, model, heads, prefixes, cocon)
     if (content or tau) and not cocon:
         raise ValueError("--content and --tau need --cocon, from `lapa2 train cocon`")
     if cocon and (
@@ -137,7 +118,7 @@ def generate(
             "--cocon cannot go with --method, --prefixes, --reference-layout, --heads or --guidance"
         )
     own_columns = ["content"] if cocon else []
-    records = prompt_records(
+    records = inputs.prompt_records(
         prompt, input_path, prompt_column, input_format, encoding, *own_columns
     )
     methods = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
@@ -149,25 +130,21 @@ def generate(
     from lapa2_ext.engine.engine import Engine
     from lapa2_ext.jobs.contents import ContentFlags
     from lapa2_ext.jobs.generation import Generation
-    from lapa2_ext.jobs.rows import RowFlags, has_rule
-    from lapa2_ext.jobs.schedule_flags import ScheduleFlags, fields_of
+    from lapa2_ext.jobs.rows import RowFlags, has_rule, steering_of_flags
 
-    schedule_flags = ScheduleFlags(floor, alpha, bias, echo_guard, prefill, heads)
-    schedule, _ = schedule_flags.schedules()
-    named = fields_of(schedule) if schedule_flags.names_one else None
-    flags = RowFlags(
-        methods, schedule_flags, named, span, boost, anchor, anchor_alpha, guidance, never, False
-    )
+    given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
+    given |= {"echo_guard": echo_guard, "anchor": anchor, "anchor_alpha": anchor_alpha}
+    rows = RowFlags(methods, steering_of_flags(floor, alpha, bias, heads, prefill, span, **given))
     block = Block.load(cocon) if cocon else None
     if cocon:
-        flags = ContentFlags(**vars(flags), path=cocon, contents=content or [], taus=tau or [])
+        rows = ContentFlags(**vars(rows), path=cocon, contents=content or [], taus=tau or [])
     chat = boosts = rules = False
-    for row in map(flags.row, records):
+    for row in map(rows.row, records):
         has_messages = not isinstance(row.prompt, str)  # which have a warning of their own
         chat |= row.steering.chat or has_messages
         boosts |= any(row.steering.prefixes) or bool(row.steering.spans) or has_messages
         rules |= has_rule(row.prompt, row.steering)
-    flags = dataclasses.replace(flags, has_rules=rules)
+    rows = dataclasses.replace(rows, has_rules=rules)
     asks = alpha or floor or bias or prefill or guidance or heads or boost not in (0, 1)
     if asks and not (anchor or boosts or cocon):
         warnings.warn(
@@ -176,22 +153,24 @@ def generate(
     if method == "palette" and row.shown["against"] and not (greedy or temperature):
         warnings.warn("a rival flattens Palette's scores; try --temperature 0.2", stacklevel=1)
 
-    name = model or (block.origin.name if block else DEFAULT_CHAT_MODEL if chat else DEFAULT_MODEL)
+    name = model or (
+        block.origin.name if block else flags.DEFAULT_CHAT_MODEL if chat else flags.DEFAULT_MODEL
+    )
     with processes.joined(device) as own_device:
-        network, tokenizer = load_model(name, own_device, dtype)
+        network, tokenizer = inputs.load_model(name, own_device, dtype, heads)
         streams = (
             input_path is None and len(records) * samples == 1 and not (resume or processes.rank())
         )
         if streams:
-            options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, **shared.PLAIN_TEXT)
+            options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, **flags.PLAIN_TEXT)
         engine = (
             ContentEngine(network, tokenizer, options, block)
             if block
-            else Engine(network, tokenizer, options, row.method, None, reference_layout, heads)
+            else Engine(network, tokenizer, options, row.steering.method, None, reference_layout)
         )
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
         settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
-        run = Generation(engine, records, flags, settings)
+        run = Generation(engine, records, rows, settings)
         run.check_with(row.steering.prefixes, block.parameters() if block else ())
         if streams and not chat:
             print(row.prompt, end="", flush=True)

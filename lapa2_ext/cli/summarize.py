@@ -6,23 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lapa2_ext.cli.common import (
-    ALIASES,
-    ArticleColumnOption,
-    DeviceOption,
-    DType,
-    DTypeOption,
-    EncodingOption,
-    FormatOption,
-    OutputOption,
-    OverwriteOption,
-    ResumeOption,
-    load_summarizer,
-    read,
-    require_extra,
-    require_output,
-    text_in,
-)
+from lapa2_ext.cli import flags, inputs
 from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.source import Record, blaming
@@ -45,29 +29,29 @@ def summarize(
     beams: Annotated[
         int | None, Option(min=1, help="Beams to search with.  [default: the model's, or 1]")
     ] = None,
-    article_column: ArticleColumnOption = "article",
-    input_format: FormatOption = None,
-    encoding: EncodingOption = None,
-    output: OutputOption = None,
-    overwrite: OverwriteOption = False,
-    resume: ResumeOption = False,
+    article_column: flags.ArticleColumn = "article",
+    input_format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    output: flags.Output = None,
+    overwrite: flags.Overwrite = False,
+    resume: flags.Resume = False,
     batch_size: Annotated[int, Option(min=1, help="Documents at a time.")] = 16,
-    device: DeviceOption = "auto",
-    dtype: DTypeOption = DType.auto,
+    device: flags.Device = "auto",
+    dtype: flags.Precision = flags.DType.auto,
 ) -> None:
     """Summarise documents of any length in a chosen number of tokens."""
-    require_output(output, overwrite, resume, input_path, model)
-    columns = Columns({"article": article_column}, ("length",), ALIASES)
-    records = read(input_path, columns, input_format, encoding, whole=True)
+    inputs.require_output(output, overwrite, resume, input_path, model)
+    columns = Columns({"article": article_column}, ("length",), inputs.ALIASES)
+    records = inputs.read(input_path, columns, input_format, encoding, whole=True)
     for record in records:
         _with_length(record, length)
-    require_extra("summarize", "syntok")
+    inputs.require_extra("summarize", "syntok")
 
     from lapa2_ext.jobs.summaries import Summaries
     from lapa2_ext.summarization.engine import SummaryEngine
 
     with processes.joined(device) as own_device:
-        summarizer = load_summarizer(model, own_device, dtype)
+        summarizer = inputs.load_summarizer(model, own_device, dtype)
         engine = SummaryEngine(summarizer, exact, beams, long_input, batch_size)
         settings = {"exact": exact, "beams": engine.beams, "model": model}
         settings["dtype"] = str(summarizer.model.dtype).removeprefix("torch.")
@@ -77,7 +61,7 @@ def summarize(
 
 
 def _with_length(record: Record, default: int | None) -> Record:
-    text_in(record, "article")
+    inputs.text_in(record, "article")
     length = record.fields.get("length")
     if length is None or not str(length).strip():
         length = default

@@ -3,7 +3,6 @@
 import codecs
 import itertools
 import json
-import math
 import secrets
 import warnings
 from pathlib import Path
@@ -11,13 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lapa2_ext.cli.common import (
-    DeviceOption,
-    EncodingOption,
-    FormatOption,
-    TextColumnOption,
-    whole_text,
-)
+from lapa2_ext.cli import flags, inputs
 from lapa2_ext.control import values
 from lapa2_ext.records.results import FORMAT_VERSION
 
@@ -31,13 +24,13 @@ def score(
     file: Annotated[Path, Argument(help="A plain text, or records with a `text`.")],
     mem_len: _MemLen = _MEM_LEN,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    text_column: TextColumnOption = "text",
-    input_format: FormatOption = None,
-    encoding: EncodingOption = None,
-    device: DeviceOption = "auto",
+    text_column: flags.TextColumn = "text",
+    input_format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    device: flags.Device = "auto",
 ) -> None:
     """Measure how well the model predicts a text, in bits per byte."""
-    text = whole_text(file, text_column, input_format, encoding).encode()
+    text = inputs.whole_text(file, text_column, input_format, encoding).encode()
 
     from lapa2_ext.transformer_xl.generate import load_xl
     from lapa2_ext.transformer_xl.scoring import bits_per_byte
@@ -67,15 +60,10 @@ def generate(
     ] = None,
     greedy: Annotated[bool, Option("--greedy", help="Always take the likeliest byte.")] = False,
     seed: Annotated[int | None, Option(min=0, help="Default: a random one.")] = None,
-    device: DeviceOption = "auto",
+    device: flags.Device = "auto",
 ) -> None:
     """Write any length of text in constant memory."""
-    if greedy and temperature is not None:
-        raise ValueError("--temperature needs sampling, so it cannot go with --greedy")
-    if temperature is not None and not 0 < temperature < math.inf:
-        raise ValueError(
-            "--temperature must be above 0 and finite; for no randomness, use --greedy"
-        )
+    flags.sampling_options(greedy, 1, temperature=temperature)
     if values.optional_number("alpha", alpha) and not prefix:
         warnings.warn("there is nothing to boost without --prefix", stacklevel=1)
 

@@ -17,9 +17,9 @@ from lapa2_ext.cocon.block import Block
 from lapa2_ext.cocon.host import Host
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages
-from lapa2_ext.control.schedules import Constant, LengthAware, Schedule
+from lapa2_ext.control.schedules import Constant, Schedule
 from lapa2_ext.control.spans import TokenSpan
-from lapa2_ext.control.steering import Steering
+from lapa2_ext.control.steering import OFF, Steering
 from lapa2_ext.engine.batch import left_padded
 from lapa2_ext.engine.engine import Engine, RequestGroup
 from lapa2_ext.hf import models, origins, support
@@ -28,11 +28,11 @@ from lapa2_ext.hf.models import Model
 _TAU = Constant(1.0, prefill=True)  # unlike a schedule's bias, tau acts on the first new token too
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ContentSteering(Steering):
     contents: tuple[str, ...] = ()
     taus: tuple[float, ...] = ()  # one for each content
-    content_schedule: Schedule = LengthAware(0)  # noqa: RUF009 (frozen); for all as one span
+    content_schedule: Schedule = OFF  # for all as one span
 
     def texts(self) -> list[str]:
         return [*super().texts(), *self.contents]
@@ -42,7 +42,7 @@ class ContentSteering(Steering):
         ends = [0, *itertools.accumulate(sizes)]
         each = zip(itertools.pairwise(ends), self.taus, strict=True)
         taus = [TokenSpan(range(*edges), _TAU, tau) for edges, tau in each if tau]
-        return self.placed(range(ends[-1]), self.content_schedule) + taus
+        return self.target(self.content_schedule).at(range(ends[-1])) + taus
 
 
 def contents_and_taus(content: Any, tau: Any) -> tuple[tuple[str, ...], tuple[float, ...]]:

@@ -13,13 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
-from lapa2_ext.cocon.block import Block
+from lapa2_ext.cocon.block import Block, fewest_heads
 from lapa2_ext.cocon.host import Edit, Host
-from lapa2_ext.hf import models
+from lapa2_ext.hf import models, origins, support
+from lapa2_ext.training.checkpoint import digest
+from lapa2_ext.training.loop import Settings
+from lapa2_ext.training.run import TrainingRun
 
 SAMPLE, _SHORTEST_PROMPT, _LONGEST_PROMPT = 30, 8, 12  # tokens
+_CALIBRATION_SAMPLES = 256
 _FARTHEST = 1024  # positions
 _SOFTNESS = 0.3  # the temperature of the Gumbel softmax; a plain softmax averages y into a blur
 _CHANNELS = 128
@@ -189,3 +193,26 @@ class ContentLearner(nn.Module):
                 weights = weights.where(weights > 1e-6, 0).to(vocabulary.dtype)
                 written.append((weights @ vocabulary)[:, None])
         return torch.cat(written[1:], dim=1)
+
+
+def train(
+    run: TrainingRun,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    settings: Settings,
+    layer: int | None,
+) -> None:
+    host, origin = Host(model, tokenizer, layer), origins.origin_of(model)
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    support.require_known(model, ids)
+    samples = samples_of(ids, host, settings.seed)
+
+    torch.manual_seed(settings.seed)
+    block = Block(host.width, fewest_heads(host.width), host.layer, origin)
+    learner = ContentLearner(host, block, plain_steps=settings.steps * 9 // 10)
+    learner.calibrate(samples[:_CALIBRATION_SAMPLES])
+    choices = {"layer": host.layer, "mixed_precision": model.dtype == torch.bfloat16}
+    sources = {"data": digest(text), "model": digest(origin.weights), "heads": block.heads}
+    run.train(learner, samples, settings, choices | sources)
+    run.finish(lambda path: block.save(path, **vars(settings), **choices))

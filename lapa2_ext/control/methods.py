@@ -18,8 +18,8 @@ from lapa2_ext.control.soft import Prefix, SoftPrefix
 class Method(ABC):
     """Subclass this for a method of your own. LaPA² boosts each branch on its own prefix."""
 
-    _reference_joint: ClassVar[str] = ""  # between prefix and prompt, in the authors' code
-    _default_schedule: ClassVar[Schedule] = HeadFloor()  # for its prefixes
+    reference_joint: ClassVar[str] = ""  # between prefix and prompt, in the authors' code
+    default_schedule: ClassVar[Schedule] = HeadFloor()  # for its prefixes
 
     @abstractmethod
     def branches(self) -> Sequence[Prefix | None]:
@@ -87,7 +87,7 @@ class PreAdd(Method):
     prefix: Prefix
     strength: float = 2.0
     # The method multiplies whatever a bias does, and under a floor its texts decay into headings.
-    _default_schedule = LengthAware(0.25, echo_guard=None)
+    default_schedule = LengthAware(0.25, echo_guard=None)
 
     def __post_init__(self) -> None:
         _require_one(self.prefix)
@@ -150,7 +150,7 @@ class Palette(Method):
     prefixes: Prefix | Sequence[Prefix] = ()
     against: Prefix | Sequence[Prefix] = ()
     weights: Sequence[float] | None = None
-    _reference_joint = " "
+    reference_joint = " "
 
     def __post_init__(self) -> None:
         count = len(self.branches()) - 1

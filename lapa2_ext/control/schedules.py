@@ -1,8 +1,9 @@
 """Schedules, which decide the bias on a span at each step. They know no model."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,18 +30,28 @@ class Reading:
 
 
 class Terms(NamedTuple):
-    """A built-in schedule as numbers, for a batch whose every row has its own. The bias is
-    constant + alpha * ln(min(length / size, dilution)), and a floor is as in `HeadFloor`."""
+    """A schedule as numbers, so that one formula serves a batch whose every row has its own."""
 
-    constant: float = 0.0
+    constant: float = 0.0  # these three are the arguments of `open_bias`
     alpha: float = 0.0
     dilution: float = 1e9
-    floor: float = 0.0
+    floor: float = 0.0  # these two are those of `HeadFloor`
     floor_alpha: float = 0.0
 
 
+def open_bias(
+    length: Tensor,
+    size: Tensor,
+    alpha: float | Tensor,
+    constant: float | Tensor = 0.0,
+    dilution: float | Tensor = 1e9,
+) -> Tensor:
+    """The paper's alpha * ln(length / size), with a limit on that ratio, plus a constant."""
+    return constant + alpha * torch.log(length.minimum(size * dilution).clamp(min=1) / size)
+
+
 class Schedule:
-    """Subclass this, and override either method or both.
+    """Subclass this, and override `bias`, `feedback` or both.
 
     They run inside the compiled step: use tensor operations, keep no state, and read no value back.
     """
@@ -49,39 +60,54 @@ class Schedule:
     echo_guard: bool | None = False
     # Whether to bias the prompt's own queries too, from the span's end on.
     prefill: bool = False
-    _has_gain = False  # its spans get the formula of `RuleGain`
-    _takes_heads = False
+    has_gain = False  # its spans get the formula of `RuleGain`
+    takes_heads = False  # calibrated heads add to its bias
 
     def __init__(self, *, prefill: bool | None = None) -> None:
         if prefill is not None:
             self.prefill = values.flag("prefill", prefill)
 
+    def __post_init__(self) -> None:
+        values.flag("prefill", self.prefill)
+        values.optional_flag("echo_guard", self.echo_guard)
+
+    def as_terms(self) -> Terms:
+        return Terms()
+
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         """The bias of all layers, from lengths alone. The arguments are as in `Reading`."""
-        return torch.zeros_like(length)
+        terms = self.as_terms()
+        return open_bias(length, size, terms.alpha, terms.constant, terms.dilution)
 
     def feedback(self, reading: Reading) -> Tensor | None:
         """A further bias for this layer, which broadcasts to the shape of the share; or None."""
-        return None
+        terms = self.as_terms()
+        if not (terms.floor and carries_tone(reading.depth, reading.required)):
+            return None
+        most = open_bias(reading.length, reading.size, terms.floor_alpha)
+        return (terms.floor / reading.share).log().minimum(most).clamp(min=0)
 
     @property
-    def _has_bias(self) -> bool:
+    def is_built_in(self) -> bool:
+        """Then equal ones act alike, and a closed loop never lowers its span's share."""
+        return _BY_NAME.get(type(self).__name__) is type(self)
+
+    @property
+    def has_own_bias(self) -> bool:
+        """One that its terms do not give, and that the formula therefore leaves out."""
         return type(self).bias is not Schedule.bias
 
     @property
-    def _has_feedback(self) -> bool:
+    def has_own_feedback(self) -> bool:
         return type(self).feedback is not Schedule.feedback
 
-    def _acts_at(self, depth: float, required: bool) -> bool:
+    @property
+    def is_closed_loop(self) -> bool:
+        return self.has_own_feedback or self.as_terms().floor > 0
+
+    def acts_at(self, depth: float, required: bool) -> bool:
         """False spares a layer the measuring of shares, if `feedback` is known to give None."""
-        return True
-
-    def _terms(self) -> Terms:
-        raise ValueError(f"{type(self).__name__} cannot run in vLLM")
-
-
-def length_aware(alpha: float | Tensor, length: Tensor, size: Tensor) -> Tensor:
-    return alpha * torch.log(length / size)
+        return self.has_own_feedback or not self.is_closed_loop or carries_tone(depth, required)
 
 
 @dataclass(frozen=True)
@@ -94,13 +120,10 @@ class LengthAware(Schedule):
     prefill: bool = False
 
     def __post_init__(self) -> None:
-        values.flag("prefill", self.prefill)
+        super().__post_init__()
         values.number("alpha", self.alpha)
 
-    def bias(self, length: Tensor, size: Tensor) -> Tensor:
-        return length_aware(self.alpha, length, size)
-
-    def _terms(self) -> Terms:
+    def as_terms(self) -> Terms:
         return Terms(alpha=self.alpha)
 
 
@@ -114,13 +137,10 @@ class Constant(Schedule):
     prefill: bool = False
 
     def __post_init__(self) -> None:
-        values.flag("prefill", self.prefill)
+        super().__post_init__()
         values.number("the bias", self.value)
 
-    def bias(self, length: Tensor, size: Tensor) -> Tensor:
-        return torch.full_like(length, self.value)
-
-    def _terms(self) -> Terms:
+    def as_terms(self) -> Terms:
         return Terms(constant=self.value)
 
 
@@ -137,7 +157,7 @@ class ShareFloor(Schedule):
     prefill: bool = False
 
     def __post_init__(self) -> None:
-        values.flag("prefill", self.prefill)
+        super().__post_init__()
         _check_floor(self.floor)
 
     def feedback(self, reading: Reading) -> Tensor:
@@ -159,40 +179,25 @@ class HeadFloor(Schedule):
     prefill: bool = False
 
     def __post_init__(self) -> None:
-        values.flag("prefill", self.prefill)
+        super().__post_init__()
         _check_floor(self.floor)
         if values.number("alpha", self.alpha) < 0:
             raise ValueError(f"a floor only boosts, so its alpha cannot be {self.alpha}")
 
-    def feedback(self, reading: Reading) -> Tensor | None:
-        if not _carries_tone(reading.depth, reading.required):
-            return None
-        most = self._most(reading.length, reading.size)
-        return (self.floor / reading.share).log().minimum(most).clamp(min=0)
-
-    def _terms(self) -> Terms:
+    def as_terms(self) -> Terms:
         return Terms(floor=self.floor, floor_alpha=self.alpha)
-
-    def _most(self, length: Tensor, size: Tensor) -> Tensor:
-        return length_aware(self.alpha, length, size)
-
-    def _acts_at(self, depth: float, required: bool) -> bool:
-        return type(self).feedback is not HeadFloor.feedback or _carries_tone(depth, required)
 
 
 @dataclass(frozen=True)
-class RuleBias(Schedule):
+class RuleBias(LengthAware):
     """The paper's rule, in the prefill too, up to a limit. Calibrated heads add to its bias."""
 
-    alpha: float = values.DEFAULT_ALPHA
     echo_guard: bool | None = None
-    prefill = True
-    _takes_heads = True
+    _: KW_ONLY
+    prefill: bool = True
+    takes_heads = True
 
-    def bias(self, length: Tensor, size: Tensor) -> Tensor:
-        return length_aware(self.alpha, length.minimum(size * _MOST_DILUTION), size)
-
-    def _terms(self) -> Terms:
+    def as_terms(self) -> Terms:
         return Terms(alpha=self.alpha, dilution=_MOST_DILUTION)
 
 
@@ -205,24 +210,49 @@ class RuleGain(Schedule):
     """
 
     echo_guard: bool | None = None
-    prefill = True
-    _has_gain = True
-
-    def _terms(self) -> Terms:
-        return Terms()
+    _: KW_ONLY
+    prefill: bool = True
+    has_gain = True
 
 
-FLOORS = (ShareFloor, HeadFloor)
-BUILT_IN = (LengthAware, Constant, RuleBias, RuleGain, *FLOORS)
+_BY_NAME = {
+    x.__name__: x for x in (LengthAware, Constant, HeadFloor, ShareFloor, RuleGain, RuleBias)
+}
 
 
-def _carries_tone(depth: float, required: bool) -> bool:
+def schedule_from(given: Any) -> Schedule:
+    """A schedule, its name, or a mapping with that name and the arguments of its class.
+
+    Stored results lack a newer argument, so its default must be the behaviour before it.
+    """
+    if isinstance(given, Schedule):
+        return given
+    if not isinstance(given, str | Mapping):
+        raise TypeError(f"schedule must be a Schedule, such as HeadFloor(), not {given!r}")
+    arguments = {"name": given} if isinstance(given, str) else dict(given)
+    if (kind := _BY_NAME.get(name := str(arguments.pop("name", None)))) is None:
+        known = ", ".join(_BY_NAME)
+        raise ValueError(f"a schedule's name must be one of {known}, not {reprlib.repr(name)}")
+    arguments = values.arguments(name, arguments, [field.name for field in fields(kind)])
+    if kind is Constant and "value" not in arguments:
+        raise ValueError("Constant needs a value")
+    schedule: Schedule = kind(**arguments)
+    return schedule
+
+
+def schedule_to_json(schedule: Schedule) -> dict[str, Any]:
+    if not schedule.is_built_in:
+        raise ValueError(f"{type(schedule).__name__} is not built in, so JSON cannot hold it")
+    return {"name": type(schedule).__name__, **vars(schedule)}
+
+
+def carries_tone(depth: float, required: bool) -> bool:
     return required or _TONE_DEPTHS[0] <= depth < _TONE_DEPTHS[1]
 
 
 def stand_in_among(layers: Sequence[int], total: int) -> int | None:
     """If none of these layers carries tone, the one that comes nearest."""
-    if any(_carries_tone(layer / total, False) for layer in layers):
+    if any(carries_tone(layer / total, False) for layer in layers):
         return None
     return min(layers, key=lambda x: abs(x / total - sum(_TONE_DEPTHS) / 2), default=None)
 
@@ -230,8 +260,3 @@ def stand_in_among(layers: Sequence[int], total: int) -> int | None:
 def _check_floor(floor: float) -> None:
     if not 0 < values.number("the floor", floor) < 1:
         raise ValueError(f"the floor must lie between 0 and 1, not {floor}")
-
-
-def require_schedule(schedule: object) -> None:
-    if not isinstance(schedule, Schedule):
-        raise TypeError(f"schedule must be a Schedule, such as HeadFloor(), not {schedule!r}")

@@ -1,15 +1,15 @@
 """Spans: the parts of a prompt that are boosted, each with its schedule."""
 
 import reprlib
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from lapa2_ext.control import values
 from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.rule_gain import Part
-from lapa2_ext.control.schedules import Schedule, require_schedule
+from lapa2_ext.control.schedules import Schedule, schedule_from, schedule_to_json
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,19 @@ class Span:
 
     def __post_init__(self) -> None:
         values.text("a span's text", self.text)
-        values.number("boost", self.boost)
+        object.__setattr__(self, "boost", values.number("boost", self.boost))
         if self.schedule is not None:
-            require_schedule(self.schedule)
+            object.__setattr__(self, "schedule", schedule_from(self.schedule))
         if isinstance(self.message, bool) or not isinstance(self.message, Integral | None):
             raise ValueError(f"message must be a message's number, not {self.message!r}")
         if (self.positions is None) == (self.text is None and self.message is None):
             raise ValueError("a span needs a text or a message, or else positions")
         if self.positions is not None:
             object.__setattr__(self, "positions", values.positions("positions", self.positions))
+
+    def to_json(self) -> dict[str, Any]:
+        given = vars(self) | {"schedule": self.schedule and schedule_to_json(self.schedule)}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class TokenSpan(NamedTuple):
@@ -59,27 +63,31 @@ class TokenSpan(NamedTuple):
 
     def first_steered(self, prompt: int) -> int:
         """The position of the first query that it acts on, after a prompt of this length."""
-        if self.part is not None:
-            return prompt - self.part.steered
-        return self.positions.stop if self.schedule.prefill else prompt
+        if not self.schedule.prefill:
+            return prompt
+        return self.positions.stop if self.part is None else prompt - self.part.steered
 
 
+GivenSpan = Span | str | Mapping[str, Any]  # a text stands for its Span, as do a Span's arguments
 # For every row, or a list for each row. None there leaves the row its prefix or system message.
-Spans = Span | str | Sequence[Span | str] | Sequence[Sequence[Span | str] | None] | None
+Spans = GivenSpan | Sequence[GivenSpan] | Sequence[Sequence[GivenSpan] | None] | None
 
 MAX_SPANS = 64  # in a row. Each costs every biased layer some work
 
 
-def row_of_spans(value: object) -> tuple[Span, ...] | None:
-    """One row's spans. A text stands for its Span."""
-    if value is None:
-        return None
-    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str | Span) for item in items):
-        raise ValueError(
-            f"spans must be a list of Span or of texts, or such a list for each row, "
-            f"not {reprlib.repr(value)}"
-        )
+def spans_from(given: Any) -> tuple[Span, ...]:
+    """One row's. One span stands for a list of it."""
+    items = given if values.is_list(given) else [given]
     if len(items) > MAX_SPANS:
         raise ValueError(f"a row has {len(items)} spans; the limit is {MAX_SPANS}")
-    return tuple(Span(item) if isinstance(item, str) else item for item in items)
+    return tuple(map(_span_from, items))
+
+
+def _span_from(given: Any) -> Span:
+    if isinstance(given, str):
+        return Span(given)
+    if isinstance(given, Span):
+        return given
+    if not isinstance(given, Mapping):
+        raise ValueError(f"a span must be a text, a Span or an object, not {reprlib.repr(given)}")
+    return Span(**values.arguments("a span", given, [field.name for field in fields(Span)]))

@@ -1,142 +1,211 @@
-"""The door: the keywords of a call become one `Steering` for each row."""
+"""The one door for settings. Python, the command and the server each build a `Steering` for a row.
 
-import functools
-from collections.abc import Callable, Collection, Sequence
+It checks itself, and decides which schedule each span gets. Nothing later chooses a default.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self
 
 from lapa2_ext.control import values
-from lapa2_ext.control.methods import Method, checked_branches, combines
+from lapa2_ext.control.heads import Heads
+from lapa2_ext.control.methods import Method, Prompt, checked_branches, combines
 from lapa2_ext.control.schedules import (
-    HeadFloor,
     LengthAware,
     RuleBias,
     RuleGain,
     Schedule,
-    require_schedule,
+    schedule_from,
+    schedule_to_json,
 )
 from lapa2_ext.control.soft import Prefix
-from lapa2_ext.control.spans import Span, TokenSpan, row_of_spans
+from lapa2_ext.control.spans import Span, TokenSpan, spans_from
 
-T = TypeVar("T")
 Never = str | Collection[str] | Sequence[Collection[str] | None] | None  # for all rows, or for each
 
-_OFF = LengthAware(0)
+OFF = LengthAware(0)
+
+_CHECKS = {
+    "boost": values.number,
+    "guidance": values.not_negative,
+    "never": values.never,
+    "prefix": values.text,
+    "system": values.text,
+    "alpha": values.optional_number,
+    "prefill": values.optional_flag,
+    "echo_guard": values.optional_flag,
+    "anchor": values.flag,
+    "anchor_alpha": values.optional_number,
+}
+_IN_JSON = ("spans", "schedule", "chat", *_CHECKS)
+_ONE_A_ROW = ("boost", "guidance", "prefix", "system", "alpha", "anchor")
 
 
-@dataclass(frozen=True)
-class Steering:
-    """What one row boosts, before any of it has been found among the tokens."""
+class Target(NamedTuple):
+    """A span with its final schedule, before it has been found among the tokens."""
 
-    prefixes: tuple[Prefix | None, ...] = (None,)  # one for each branch of the method
-    chat: bool = False  # a text prefix is the system message, and a text prompt the user's turn
-    spans: tuple[Span, ...] | None = None  # None: the prefix or system message is the span
-    schedule: Schedule = HeadFloor()  # noqa: RUF009 (frozen); for a prefix
-    boost: float = 1.0
-    anchor_alpha: float | None = None  # None for no anchor
-    # For a system message, and for the named spans that have no schedule.
-    rule_schedule: Schedule = RuleGain()  # noqa: RUF009
+    schedule: Schedule = OFF
+    boost: float = 0.0
     guidance: float = 0.0
-    never: tuple[str, ...] = ()  # texts that may not appear in the reply
 
-    def placed(self, positions: range, schedule: Schedule, boost: float = 1.0) -> list[TokenSpan]:
-        """A span with its own `boost` at its positions; or nothing, if it is off."""
-        guidance = self.guidance if boost > 0 and self.boost >= 0 else 0.0
-        is_off = not (boost := boost * self.boost) or (
-            type(schedule) is LengthAware and schedule == _OFF
-        )
-        if not positions or (is_off and not guidance):
-            return []
-        return [TokenSpan(positions, _OFF if is_off else schedule, boost, guidance)]
+    @property
+    def is_on(self) -> bool:
+        return self.schedule != OFF or self.guidance != 0
+
+    def at(self, positions: range) -> list[TokenSpan]:
+        return [TokenSpan(positions, *self)] if positions and self.is_on else []
+
+
+class Targets(NamedTuple):
+    """By their role in the prompt."""
+
+    soft_prefix: Target
+    prefix: Target  # a text, or else a PEFT adapter's virtual tokens
+    system: Target
+    named: tuple[Target, ...]  # one for each of `Steering.spans`
+    anchor: Target | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steering:
+    """One row's settings, as `generate` describes them. Spans and schedules may come as JSON."""
+
+    spans: tuple[Span, ...] | None = None  # None: the prefix or system message is the span
+    boost: float = 1.0
+    guidance: float = 0.0
+    never: tuple[str, ...] = ()
+    heads: Heads | None = None
+    prefix: str | None = None
+    system: str | None = None
+    method: Method | None = None
+    chat: bool = False  # a text prefix is the system message, and a text prompt the user's turn
+    alpha: float | None = None
+    schedule: Schedule | None = None
+    prefill: bool | None = None  # if given, this and the next replace those of every schedule
+    echo_guard: bool | None = None
+    anchor: bool = False
+    anchor_alpha: float | None = None
+    rule_default: Schedule = RuleGain()  # noqa: RUF009 (frozen); a resumed job keeps its own
+
+    def __post_init__(self) -> None:
+        checked = {x: check(x, values.plain(getattr(self, x))) for x, check in _CHECKS.items()}
+        checked["spans"] = None if self.spans is None else spans_from(self.spans)
+        checked["schedule"] = None if self.schedule is None else schedule_from(self.schedule)
+        vars(self).update(checked, chat=self.chat or self.system is not None)
+        if self.method is not None and (self.prefix or self.system):
+            raise ValueError(
+                "a method holds its own prefixes, so give no prefix or system beside it; "
+                "chat=True makes them system messages"
+            )
+        if self.prefix and self.system:
+            raise ValueError("give a prefix or a system message, not both")
+        if self.schedule is not None and self.alpha is not None:
+            raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
+        if self.heads is not None and not self.schedule_for(is_rule=True).takes_heads:
+            raise ValueError(
+                "heads bring a schedule of their own, so give no alpha or schedule beside them"
+            )
+        if self.method is not None:
+            checked_branches(self.method)
+
+    @classmethod
+    def for_rows(cls, rows: int | None, **settings: Any) -> list[Self]:
+        """From a call's keywords, of which some may have one value for each row. With `rows` not
+        yet known, it checks as many as those have."""
+        listed = {name: values.plain(x) for name, x in settings.items() if _is_by_row(name, x)}
+        rows = next(map(len, listed.values()), 1) if rows is None else rows
+        for name, own in listed.items():
+            if len(own) != rows:
+                raise ValueError(f"{name} has {len(own)} values for {rows} rows")
+        if not listed:
+            return [cls(**settings)] * rows
+        return [cls(**settings | {x: own[i] for x, own in listed.items()}) for i in range(rows)]
+
+    @classmethod
+    def from_json(cls, given: Any, known: Collection[str] = _IN_JSON) -> Self:
+        try:
+            return cls(**values.arguments("lapa2", given, known))
+        except TypeError as error:  # in JSON, a wrong type is one more wrong value
+            raise ValueError(str(error)) from None
+
+    def to_json(self) -> dict[str, Any]:
+        """Those that differ from their default, except a method and heads."""
+        given = {x: getattr(self, x) for x in _IN_JSON if getattr(self, x) != getattr(Steering, x)}
+        given |= {"never": [*self.never]} if self.never else {}
+        given |= {"schedule": schedule_to_json(self.schedule)} if self.schedule else {}
+        return given | ({} if self.spans is None else {"spans": [x.to_json() for x in self.spans]})
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def under(self, schedule: Schedule) -> Self:
+        """With this in the place of its alpha, schedule or default. The anchor stays as it is."""
+        heads = self.heads if schedule.takes_heads else None
+        strength = self.anchor_strength
+        return self.replace(alpha=None, schedule=schedule, heads=heads, anchor_alpha=strength)
+
+    @property
+    def prefixes(self) -> tuple[Prefix | None, ...]:
+        """One for each branch of the method."""
+        return tuple(self.method.branches()) if self.method else (self.prefix or self.system,)
 
     def texts(self) -> list[str]:
         return [prefix for prefix in self.prefixes if isinstance(prefix, str)]
 
+    @property
+    def names_schedule(self) -> bool:
+        return self.schedule is not None or self.alpha is not None
 
-def steering_of_rows(
-    *,
-    spans: Any,
-    boost: Any,
-    alpha: Any,
-    schedule: Schedule | None,
-    anchor: Any,
-    anchor_alpha: float | None,
-    prefix: Any,
-    guidance: Any = 0.0,
-    never: Any = None,
-    heads: object = None,
-    system: Any = None,
-    method: Method | None = None,
-    chat: bool = False,
-) -> Callable[[int], list[Steering]]:
-    """Checks the keywords at once. The result takes the number of rows, which may come later."""
-    branches = (None,) if method is None else checked_branches(method)
-    if method is not None and (prefix is not None or system is not None):
-        raise ValueError(
-            "a method holds its own prefixes, so give no prefix or system beside it; "
-            "chat=True makes them system messages"
+    @property
+    def anchor_strength(self) -> float | None:
+        """None if there is no anchor."""
+        if not self.anchor and self.anchor_alpha is None:
+            return None
+        choices = self.anchor_alpha, self.alpha, values.DEFAULT_ALPHA
+        return next(alpha for alpha in choices if alpha is not None)
+
+    def schedule_for(self, is_rule: bool) -> Schedule:
+        """For a system message or a named span with none of its own, or else for a prefix."""
+        method = self.method or Prompt()
+        if self.names_schedule:
+            return self._adjusted(self.schedule or LengthAware(self.alpha or 0.0))
+        if self.heads is not None:
+            return self._adjusted(RuleBias())
+        # To a method that combines branches, a system message is one more prefix.
+        is_rule = is_rule and not combines(method)
+        return self._adjusted(self.rule_default if is_rule else method.default_schedule)
+
+    def targets(self) -> Targets:
+        for_rules = self.schedule_for(is_rule=True)
+        prefix, system = self.target(self.schedule_for(is_rule=False)), self.target(for_rules)
+        named = tuple(
+            self.target(self._adjusted(span.schedule) if span.schedule else for_rules, span.boost)
+            for span in self.spans or ()
         )
-    if schedule is not None:
-        require_schedule(schedule)
-        if alpha is not None:
-            raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
-    if heads is not None and (alpha is not None or not (schedule or RuleBias())._takes_heads):
-        raise ValueError(
-            "heads bring a schedule of their own, so give no alpha or schedule beside them"
-        )
-    defaults = default_schedules(method, has_heads=heads is not None)
-    values.anchor_alpha(False, anchor_alpha, None)
-    settings = (
-        _lists("spans", spans, row_of_spans),
-        values.per_row("prefix", prefix, values.text),
-        values.per_row("system", system, values.text),
-        values.per_row("boost", boost, values.number),
-        values.per_row("alpha", alpha, values.optional_number),
-        values.per_row("anchor", anchor, values.flag),
-        values.per_row("guidance", guidance, values.not_negative),
-        _lists("never", never, functools.partial(values.never, "never")),
-    )
+        anchor = None
+        if (strength := self.anchor_strength) is not None:
+            anchor = self.target(LengthAware(strength))._replace(guidance=0.0)
+        implied = (prefix, system) if self.spans is None else (Target(), Target())
+        return Targets(prefix, *implied, named, anchor)
 
-    def row(
-        spans: tuple[Span, ...] | None,
-        prefix: str | None,
-        system: str | None,
-        boost: float,
-        alpha: float | None,
-        anchor: bool,
-        guidance: float,
-        never: tuple[str, ...],
-    ) -> Steering:
-        if prefix and system:
-            raise ValueError("give a prefix or a system message, not both")
-        chosen = schedule if alpha is None else LengthAware(alpha)
-        return Steering(
-            (prefix or system,) if prefix or system else branches,
-            chat or bool(system),
-            spans,
-            chosen or defaults[0],
-            boost,
-            values.anchor_alpha(anchor, anchor_alpha, alpha),
-            chosen or defaults[1],
-            guidance,
-            never,
-        )
+    def target(self, schedule: Schedule, own_boost: float = 1.0) -> Target:
+        boost = own_boost * self.boost
+        if boost < 0 and schedule.has_gain:  # a low gain would leave the span its attention
+            schedule = RuleBias(prefill=schedule.prefill)
+        guidance = self.guidance if own_boost > 0 and self.boost >= 0 else 0.0
+        return Target(schedule if boost else OFF, boost, guidance)
 
-    return lambda rows: [*map(row, *(setting.for_rows(rows) for setting in settings))]
+    def _adjusted(self, schedule: Any) -> Schedule:
+        given = {"prefill": self.prefill, "echo_guard": self.echo_guard}
+        changes = {name: value for name, value in given.items() if value is not None}
+        adjusted: Schedule = dataclasses.replace(schedule, **changes) if changes else schedule
+        return adjusted
 
 
-def default_schedules(method: Method | None, has_heads: bool = False) -> tuple[Schedule, Schedule]:
-    """For a prefix, and for a rule. Heads that the caller gives serve both. To a method that
-    combines branches, a system message is one more prefix."""
-    if has_heads:
-        return RuleBias(), RuleBias()
-    own = (method or Method)._default_schedule
-    return own, own if method is not None and combines(method) else RuleGain()
-
-
-def _lists(name: str, value: Any, parse: Callable[[Any], T]) -> values.PerRow[T]:
-    """A list for all rows, or a list of lists with one for each."""
-    rows = value if values.is_list(value) else []
-    if rows and all(row is None or values.is_list(row) for row in rows):
-        return values.PerRow(name, tuple(map(parse, rows)), shared=False)
-    return values.PerRow(name, (parse(value),), shared=True)
+def _is_by_row(name: str, value: Any) -> bool:
+    """A row's own spans and banned texts are lists, so those of all rows are lists of lists."""
+    if not values.is_list(value := values.plain(value)):
+        return False
+    has_lists = len(value) > 0 and all(x is None or values.is_list(x) for x in value)
+    return has_lists if name in ("spans", "never") else name in _ONE_A_ROW

@@ -1,37 +1,25 @@
-"""Checks of the settings that users give once for all rows, or once for each."""
+"""Checks of the single values that users give."""
 
 import contextlib
 import math
 import reprlib
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence, Set
 from numbers import Integral, Real
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 DEFAULT_ALPHA = 0.5
 MOST_BANNED, LONGEST_BANNED = 100, 200  # a row's texts in `never`, and the characters of each
 
 
-@dataclass(frozen=True)
-class PerRow(Generic[T]):
-    name: str
-    values: tuple[T, ...]
-    shared: bool  # one value for every row
-
-    def for_rows(self, rows: int) -> tuple[T, ...]:
-        if self.shared:
-            return self.values * rows
-        if len(self.values) != rows:
-            raise ValueError(f"{self.name} has {len(self.values)} values for {rows} rows")
-        return self.values
-
-
-def per_row(name: str, value: Any, parse: Callable[[str, Any], T]) -> PerRow[T]:
-    value = plain(value)
-    items = value if is_list(value) else [value]
-    return PerRow(name, tuple(parse(name, plain(item)) for item in items), not is_list(value))
+def arguments(name: str, given: Any, known: Collection[str]) -> dict[str, Any]:
+    """From a JSON object, in which null stands for a key that is left out."""
+    if not isinstance(given, Mapping):
+        raise ValueError(f"{name} must be an object, not {reprlib.repr(given)}")
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(
+            f"{name} has no setting {reprlib.repr(unknown[0])}; it has {', '.join(known)}"
+        )
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def number(name: str, value: Any) -> float:
@@ -55,6 +43,10 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def optional_flag(name: str, value: Any) -> bool | None:
+    return None if value is None else flag(name, value)
 
 
 def text(name: str, value: Any) -> str | None:
@@ -83,13 +75,6 @@ def positions(name: str, value: Any) -> tuple[int, int]:
         case [Integral() as start, Integral() as stop] if 0 <= int(start) < int(stop):
             return int(start), int(stop)
     raise ValueError(f"{name} must be (start, stop) with 0 <= start < stop, not {value!r}")
-
-
-def anchor_alpha(anchor: bool, own: float | None, alpha: float | None) -> float | None:
-    """The alpha of a row's anchor: its own, else the row's, else the default. None if it is off."""
-    if not anchor and own is None:
-        return None
-    return next(number("anchor_alpha", x) for x in (own, alpha, DEFAULT_ALPHA) if x is not None)
 
 
 def plain(value: Any) -> Any:

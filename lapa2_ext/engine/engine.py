@@ -18,7 +18,6 @@ from lapa2_ext.engine.memory import BatchLimit
 from lapa2_ext.engine.options import split, with_defaults
 from lapa2_ext.engine.sampling import Sampler, random_seed
 from lapa2_ext.hf import loading, models, soft, support
-from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.steer import require_unsteered
@@ -65,7 +64,6 @@ class Engine:
         method: methods.Method | None = None,
         layers: Iterable[int] | None = None,
         reference_layout: bool = False,
-        heads: HeadsFile | None = None,
     ) -> None:
         self.model, self._tokenizer = models.without_compile(model), tokenizer
         support.require_decoder(self.model)
@@ -75,9 +73,8 @@ class Engine:
         self.layers = models.chosen_layers(self.model, layers)
         self._virtual = models.virtual_tokens(self.model)
         self.given_options, template_options = split(tokenizer, options)
-        joint = method._reference_joint if reference_layout else None
-        self.heads = heads_for(self.model, heads)
-        self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options, self.heads)
+        joint = method.reference_joint if reference_layout else None
+        self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options)
         self.options = with_defaults(self.model, self.given_options)
         self.samples: int = self.setting("num_return_sequences") or 1
         for name, what in (("num_return_sequences", "samples"), ("num_beams", "beams")):

@@ -9,9 +9,9 @@ from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import Never, steering_of_rows
+from lapa2_ext.control.steering import Never, Steering
 from lapa2_ext.engine.engine import Engine, Result
-from lapa2_ext.hf.head_files import HeadsFile
+from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 
 
@@ -73,12 +73,13 @@ def generate(
         One result for each sample, in the order of the prompts.
     """
     listed = listed_prompts(prompts)
-    steerings = steering_of_rows(
+    steerings = Steering.for_rows(
+        len(listed),
         spans=spans,
         boost=boost,
         guidance=guidance,
         never=never,
-        heads=heads,
+        heads=heads_for(model, heads),
         prefix=prefix,
         system=system,
         method=method,
@@ -87,8 +88,8 @@ def generate(
         anchor=anchor,
         anchor_alpha=anchor_alpha,
         chat=chat,
-    )(len(listed))
-    engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout, heads)
+    )
+    engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout)
     return engine.run_all(listed, steerings, batch_size, seed)
 
 

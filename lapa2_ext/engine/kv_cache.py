@@ -41,7 +41,7 @@ def after(prefix: Cache) -> Cache:
     return Cache(layers=[_AfterPrefix(layer) for layer in prefix.layers])
 
 
-class Rows:
+class Contiguous:
     """The plain layout, [rows, heads, slots, size]."""
 
     pages: Pages | None = None
@@ -63,7 +63,7 @@ class Rows:
         return storage.index_copy_(2, places, new)
 
 
-class Blocks(Rows):
+class Paged(Contiguous):
     """The paged layout. First come the blocks common to all rows, then each prompt's whole ones,
     then each row's own. It is stored as [1, heads, places, size], so that a row's blocks follow
     each other in memory."""
@@ -110,21 +110,21 @@ class Blocks(Rows):
 
 def layout_for(
     prompts: Cache, real: Tensor, copies: int, common: int, slots: int, is_shareable: bool
-) -> Rows:
+) -> Contiguous:
     """`real` is [prompts, width], of which the first `common` slots are equal in all prompts."""
     is_paged = is_shareable and (common or (copies > 1 and worth_sharing(real.shape[1])))
     held = (x for layer in prompts.layers for x in (layer.keys, layer.values) if x is not None)
     slot_bytes = sum(x[0, :, 0].nbytes for x in held if x.is_cpu)
     own_slots = slots - real.shape[1] if is_paged else slots
     require_memory(slot_bytes * own_slots * len(real) * copies, "the KV cache")
-    return Blocks(real, copies, common, slots) if is_paged else Rows(copies, slots)
+    return Paged(real, copies, common, slots) if is_paged else Contiguous(copies, slots)
 
 
 class _Layer(StaticLayer):  # type: ignore[misc]
     places: Tensor
     end: Tensor
 
-    def __init__(self, layout: Rows, prompt: DynamicLayer) -> None:
+    def __init__(self, layout: Contiguous, prompt: DynamicLayer) -> None:
         super().__init__(layout.slots)
         self._layout, self.is_initialized = layout, prompt.is_initialized
         if self.is_initialized:
@@ -142,7 +142,7 @@ class _Layer(StaticLayer):  # type: ignore[misc]
 
 
 class DecodeCache(Cache):  # type: ignore[misc]
-    def __init__(self, layout: Rows, prompts: Cache) -> None:
+    def __init__(self, layout: Contiguous, prompts: Cache) -> None:
         """It empties `prompts` a layer at a time, so that no more than one is held twice."""
         super().__init__(layers=[])
         self._layout = layout

@@ -3,30 +3,29 @@
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control import methods
 from lapa2_ext.control.messages import Messages
-from lapa2_ext.control.methods import Method
-from lapa2_ext.control.schedules import Schedule
-from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import steering_of_rows
+from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.combining import Combiner
 from lapa2_ext.engine.engine import Engine, RequestGroup
 from lapa2_ext.engine.generate import listed_prompts
 from lapa2_ext.hf import models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.guidance import guiding
-from lapa2_ext.hf.head_files import HeadsFile
+from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
 from lapa2_ext.hf.windows import Fading
+from lapa2_ext.prompts.requests import Request
 
 _BATCH_TOKENS = 2048  # by default. Each may have a row of logits
 
@@ -51,24 +50,15 @@ def score(
     prompts: str | Messages | Iterable[str | Messages],
     continuations: str | Iterable[str],
     *,
-    spans: Spans = None,
-    boost: float | Sequence[float] = 1.0,
-    guidance: float | Sequence[float] = 0.0,
     heads: HeadsFile | None = None,
-    prefix: str | Sequence[str | None] | None = None,
-    system: str | Sequence[str | None] | None = None,
-    method: Method | None = None,
-    alpha: float | Sequence[float | None] | None = None,
-    schedule: Schedule | None = None,
-    anchor: bool | Sequence[bool] = False,
-    anchor_alpha: float | None = None,
-    chat: bool = False,
     reference_layout: bool = False,
     layers: Iterable[int] | None = None,
     batch_size: int | None = None,
-    **template_options: Any,
+    **options: Any,
 ) -> list[Score]:
-    """Score each continuation after its prompt, under the settings of `generate`.
+    """Score each continuation after its prompt, as `generate` would weigh it.
+
+    `options` are the settings of `generate`, such as `spans` and `boost`, and the template's.
 
     A continuation is tokenized alone, and gets no end token. One prompt serves any number of
     continuations, and one continuation any number of prompts. Logits processors, the echo guard
@@ -82,21 +72,10 @@ def score(
     texts *= len(listed) if len(texts) == 1 else 1
     if len(listed) != len(texts):
         raise ValueError(f"there are {len(texts)} continuations for {len(listed)} prompts")
-    steerings = steering_of_rows(
-        spans=spans,
-        boost=boost,
-        guidance=guidance,
-        heads=heads,
-        prefix=prefix,
-        system=system,
-        method=method,
-        alpha=alpha,
-        schedule=schedule,
-        anchor=anchor,
-        anchor_alpha=anchor_alpha,
-        chat=chat,
-    )(len(listed))
-    engine = Engine(model, tokenizer, template_options, method, layers, reference_layout, heads)
+    names = {field.name for field in fields(Steering)} & options.keys()
+    settings = {name: options.pop(name) for name in names}
+    steerings = Steering.for_rows(len(listed), heads=heads_for(model, heads), **settings)
+    engine = Engine(model, tokenizer, options, settings.get("method"), layers, reference_layout)
     if unknown := sorted(engine.given_options):
         raise TypeError(f"score() takes no {unknown[0]}: it is not an option of the chat template")
     engine.batch_rows(batch_size)
@@ -132,42 +111,55 @@ def _batches(engine: Engine, rows: Sequence[_Row], size: int | None) -> Iterator
         yield batch
 
 
-@torch.no_grad()
-def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
-    """The padding is on the right, where causality hides it from every kind of model."""
-    model, virtual = engine.model, models.virtual_tokens(engine.model)
-    requests = [request for group, _ in rows for request in group.requests]
-    texts = [request.ids + ids[:-1] for group, ids in rows for request in group.requests]
-    width, prompt_lengths = max(map(len, texts)), [len(request.ids) for request in requests]
+def forced_logits(
+    model: Model, requests: Sequence[Request], continuations: Sequence[list[int]], layers: Layers
+) -> list[Tensor]:
+    """For each request, the logits that choose each token of its continuation, from one pass.
+
+    The padding is on the right, where causality hides it from every kind of model.
+    """
+    virtual, prompt_lengths = models.virtual_tokens(model), [len(x.ids) for x in requests]
+    texts = [request.ids + ids[:-1] for request, ids in zip(requests, continuations, strict=True)]
+    width = max(map(len, texts))
     ids = torch.tensor([x + x[-1:] * (width - len(x)) for x in texts], device=model.device)
     inputs: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": False}
     if "logits_to_keep" in inspect.signature(models.base_of(model).forward).parameters:
-        inputs["logits_to_keep"] = width - min(prompt_lengths) + 1
+        kept = width - min(prompt_lengths) + 1
+        # Given a count, autograd would copy the frozen output layer for each row.
+        last = torch.arange(width - kept, width, device=ids.device)
+        inputs["logits_to_keep"] = last if torch.is_grad_enabled() else kept
     if soft := [Placed(row, *x.soft) for row, x in enumerate(requests) if x.soft]:
         inputs |= {models.CACHE: planting_cache(soft), "use_cache": True}
 
-    if any(request.spans for request in requests):
-        real = ids.new_ones(len(ids), virtual + width, dtype=torch.bool)
-        lengths = [virtual + length for length in prompt_lengths]
-        table = SpanTable.of([request.spans for request in requests], real, engine.layers, lengths)
-        kv_len, queries = real.sum(dim=1).int(), models.queries_of(model, width)
-        metadata = table.metadata(kv_len, queries, decoding=False, end=virtual + width)
-        inputs[CONTEXT] = ForwardContext(metadata, guidance=table)
-        Fading(model, table).warn_once(virtual + width)
-    is_ours = CONTEXT in inputs or support.obstacle(model) is None
-    with holding(inputs.get(CONTEXT)), contextlib.ExitStack() as stack:
-        if is_ours:
+    with contextlib.ExitStack() as stack:
+        if any(request.spans for request in requests):
+            real = ids.new_ones(len(ids), virtual + width, dtype=torch.bool)
+            lengths = [virtual + length for length in prompt_lengths]
+            table = SpanTable.of([request.spans for request in requests], real, layers, lengths)
+            kv_len, queries = real.sum(dim=1).int(), models.queries_of(model, width)
+            metadata = table.metadata(kv_len, queries, decoding=False, end=virtual + width)
+            inputs[CONTEXT] = ForwardContext(metadata, guidance=table)
+            Fading(model, table).warn_once(virtual + width)
+            stack.enter_context(holding(inputs[CONTEXT]))
+            if table.is_guided:
+                stack.enter_context(guiding(models.base_of(model)))
+        if CONTEXT in inputs or support.obstacle(model) is None:
             stack.enter_context(patches.our_attention(model))
-        if any(group.steering.guidance for group, _ in rows):
-            stack.enter_context(guiding(models.base_of(model)))
         logits = model(input_ids=ids, **inputs).logits
     if CONTEXT in inputs:
         inputs[CONTEXT].require_used(type(models.base_of(model)).__name__, table)
+    starts = (length - 1 + logits.shape[1] - width for length in prompt_lengths)
+    own = zip(logits, starts, continuations, strict=True)
+    return [row[start : start + len(continuation)] for row, start, continuation in own]
 
-    starts = iter(enumerate(length - 1 + logits.shape[1] - width for length in prompt_lengths))
+
+@torch.no_grad()
+def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
+    requests = [request for group, _ in rows for request in group.requests]
+    continuations = [ids for group, ids in rows for _ in group.requests]
+    logits = iter(forced_logits(engine.model, requests, continuations, engine.layers))
     for group, continuation in rows:
-        own = [next(starts) for _ in group.requests]
-        steps = torch.stack([logits[row, at : at + len(continuation)] for row, at in own]).float()
+        steps = torch.stack([next(logits) for _ in group.requests]).float()
         tokens = torch.tensor(continuation, device=steps.device)
         scores = steps[0]
         if methods.combines(engine.method):

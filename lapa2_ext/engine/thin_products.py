@@ -28,7 +28,7 @@ def thin_products(model: nn.Module) -> Iterator[None]:
     def patch() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for layer in filter(_suits, model.modules()):
-                stack.enter_context(patches.overridden(layer, "forward", _forward_of(layer)))
+                stack.enter_context(patches.Override(_forward_of(layer)).on(layer, "forward"))
             yield
 
     outer, _wanted.here = _wanted.here, True

@@ -1,5 +1,8 @@
 """Recording the attention share of a prefix while a schedule acts on it."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,17 +10,48 @@ from lapa2_ext.control.schedules import Reading, Schedule
 from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
 
-class Watched(Schedule):
-    """The same schedule, which also sums the biased share by length, over rows, layers and heads.
+@dataclass(frozen=True)
+class Run:
+    name: str
+    alpha: float | None  # if the paper predicts its share
+    lengths: list[int]
+    shares: list[float]
+    size: float
+    figures: dict[str, Any]  # of `evaluate`
+    ending: str  # of the first text
 
-    The shares of a row's spans are added up, which is exact unless they overlap.
+
+class Watcher:
+    """Sums the biased share by length, over rows, layers and heads.
+
+    The shares of a row's spans are added up, which is exact if they have one schedule and do not
+    overlap.
     """
 
-    def __init__(self, schedule: Schedule, longest: int, device: torch.device) -> None:
-        self._schedule, self.echo_guard = schedule, schedule.echo_guard
-        self.prefill, self._has_gain = schedule.prefill, schedule._has_gain
-        self._takes_heads = schedule._takes_heads
+    def __init__(self, longest: int, device: torch.device) -> None:
         self._sums = torch.zeros(longest + 1, 3, device=device)  # of 1, the share and the size
+        self._watched: dict[Schedule, Schedule] = {}
+
+    def watching(self, schedule: Schedule) -> Schedule:
+        """One that acts as `schedule` does, and reports here."""
+        return self._watched.setdefault(schedule, _Watched(schedule, self._sums))
+
+    def curve(self) -> tuple[list[int], list[float], float]:
+        """The lengths that occurred, the mean share at each, and the span's mean size."""
+        counts, shares, sizes = self._sums.cpu().unbind(dim=1)
+        (lengths,) = counts.nonzero(as_tuple=True)
+        return (
+            lengths.tolist(),
+            (shares / counts)[lengths].tolist(),
+            float(sizes.sum() / counts.sum()),
+        )
+
+
+class _Watched(Schedule):
+    def __init__(self, schedule: Schedule, sums: Tensor) -> None:
+        self._schedule, self._sums = schedule, sums
+        self.echo_guard, self.prefill = schedule.echo_guard, schedule.prefill
+        self.has_gain, self.takes_heads = schedule.has_gain, schedule.takes_heads
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         return self._schedule.bias(length, size)
@@ -38,16 +72,6 @@ class Watched(Schedule):
         lengths = reading.length[:: reading.spans].flatten().long().to(self._sums.device)
         self._sums.index_add_(0, lengths, terms.view(-1, 3).to(self._sums.device))
         return bias
-
-    def curve(self) -> tuple[list[int], list[float], float]:
-        """The lengths that occurred, the mean share at each, and the span's mean size."""
-        counts, shares, sizes = self._sums.cpu().unbind(dim=1)
-        (lengths,) = counts.nonzero(as_tuple=True)
-        return (
-            lengths.tolist(),
-            (shares / counts)[lengths].tolist(),
-            float(sizes.sum() / counts.sum()),
-        )
 
 
 def predicted_share(length: float, size: float, alpha: float) -> float:

@@ -112,8 +112,8 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
     name = "prepare_inputs_for_generation"
     outer = _running.calls
 
-    def patch() -> contextlib.AbstractContextManager[None]:
-        return patches.overridden(owner, name, _adding_context(getattr(owner, name), id(base)))
+    def patch() -> contextlib.ExitStack:
+        return patches.Override(_adding_context(getattr(owner, name), id(base))).on(owner, name)
 
     guiding = guidance.guiding(base) if call and call.is_guided else contextlib.nullcontext()
     with (

@@ -71,7 +71,7 @@ class ForwardContext:
         if missed := set(layers.named or ()) - seen:
             raise RuntimeError(f"layers {sorted(missed)} of {model_name} have no attention to bias")
         for schedule in table.schedules:
-            if not any(schedule._acts_at(*layers.place_of(layer)) for layer in seen):
+            if not any(schedule.acts_at(*layers.place_of(layer)) for layer in seen):
                 raise RuntimeError(
                     f"{type(schedule).__name__} would bias no layer of {model_name}; "
                     f"choose some of {sorted(seen)} with `layers`"

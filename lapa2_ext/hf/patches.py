@@ -20,7 +20,7 @@ _undo: dict[tuple[int, str], contextlib.ExitStack] = {}
 
 @contextlib.contextmanager
 def shared(
-    owner: object, name: str, patch: Callable[[], AbstractContextManager[None]]
+    owner: object, name: str, patch: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[None]:
     """Hold `patch()` from its first user's entry to its last one's exit, in any order."""
     key = (id(owner), name)
@@ -41,26 +41,25 @@ def shared(
 
 
 class Override(functools.partial[Any]):
-    """A method of ours on one object."""
+    """A method of ours on one object, and not on its class."""
 
     hidden: Any  # what the object held under that name before, if anything
 
-
-@contextlib.contextmanager
-def overridden(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Replace a method on one object, not on its class."""
-    override = Override(method)
-    functools.update_wrapper(override, method, updated=())  # generate() reads signatures
-    with lock:
-        override.hidden, vars(owner)[name] = vars(owner).get(name), override
-    try:
-        yield
-    finally:
+    def on(self, owner: object, name: str) -> contextlib.ExitStack:
+        """It stays in place until the result is closed."""
+        functools.update_wrapper(self, self.func, updated=())  # generate() reads signatures
         with lock:
-            if override.hidden is None:
+            self.hidden, vars(owner)[name] = vars(owner).get(name), self
+        undo = contextlib.ExitStack()
+        undo.callback(self._remove, owner, name)
+        return undo
+
+    def _remove(self, owner: object, name: str) -> None:
+        with lock:
+            if self.hidden is None:
                 vars(owner).pop(name, None)
             else:
-                vars(owner)[name] = override.hidden
+                vars(owner)[name] = self.hidden
 
 
 def our_attention(model: Model) -> AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """`steer` and `steered`: LaPA² inside the stock `generate()`."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import warnings
@@ -13,10 +12,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedTokenizerBase
 
+from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import Never, steering_of_rows
+from lapa2_ext.control.steering import Never, Steering
 from lapa2_ext.hf import call, kept_cache, models, patches, support
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
@@ -69,66 +69,15 @@ def steer(
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         layers: the layers to bias, by number; by default, as the schedule has it.
     """
-    model = models.without_compile(model)
-    support.require_steerable(model)
-    given = {"spans": spans, "prefix": prefix}
-    if len(named := [name for name, value in given.items() if value is not None]) > 1:
-        raise ValueError(f"pass {named[0]} or {named[1]}, not both")
-    if (prefix is not None or never) and tokenizer is None:
-        need = "never=" if never else "finding a prefix"
-        raise ValueError(f"{need} needs the tokenizer: steer(model, tokenizer, ...)")
-    if not (named or models.virtual_tokens(model) or getattr(tokenizer, "chat_template", None)):
-        if not never:
-            raise ValueError(
-                "nothing to steer: pass spans, or a tokenizer with a chat template "
-                "to boost the system message"
-            )
-        given["spans"] = ()
-    steerings = steering_of_rows(
-        **given,  # type: ignore[arg-type]
-        boost=boost,
-        guidance=guidance,
-        never=never,
-        heads=heads,
-        alpha=alpha,
-        schedule=schedule,
-        anchor=anchor,
-        anchor_alpha=anchor_alpha,
-    )
-    chosen, own_heads = models.chosen_layers(model, layers), heads_for(model, heads)
-
-    def plan(options: dict[str, Any]) -> _Plan:
-        """It adds the guards to `options`."""
-        support.require_supported(model, options)
-        (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
-        if not (real.all() or support.takes_padding(model)):
-            warnings.warn(
-                f"padding changes the logits of {type(models.base_of(model)).__name__}, with or "
-                "without steering; pass one prompt at a time, or use lapa2_ext.generate",
-                stacklevel=3,
-            )
-        builder, requests = RequestBuilder(tokenizer, virtual, heads=own_heads), []
-        for row, steering in enumerate(rows := steerings(len(real))):
-            if prefix is not None and not steering.texts():
-                steering = dataclasses.replace(steering, spans=())
-            own = ids[row][real[row, real.shape[1] - ids.shape[1] :].to(ids.device)].tolist()
-            requests.append(builder.from_tokens(own, int(real[row].sum()), steering, f"row {row}"))
-        echoes, banned = [x.guarded for x in requests], [x.never for x in rows]
-        options |= guards.guarded(options, tokenizer, echoes, banned, ids.shape[1])
-        real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(model.device)
-        rotations = rotations_of(model) if any(x.needs_rotations for x in requests) else None
-        own_layers = chosen._replace(rotations=rotations)
-        table = SpanTable.of([request.spans for request in requests], real, own_layers)
-        contents = kept_cache.Contents.of(requests, chosen, real, ids)
-        kept_cache.make_current(options, contents, virtual)
-        return call.GenerateCall(model, table, ids.shape[1], options), contents
-
-    with (
-        _exclusive(model),
-        patches.overridden(model, "generate", _steered_generate(model, plan, model.generate)),
-        patches.overridden(model, "generate_batch", _refuse_continuous_batching),
-        models.base_of(model).register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True),
-    ):
+    settings: dict[str, Any] = {
+        "spans": spans,
+        "boost": boost,
+        "guidance": guidance,
+        "never": never,
+    }
+    settings |= {"prefix": prefix, "alpha": alpha, "schedule": schedule}
+    settings |= {"anchor": anchor, "anchor_alpha": anchor_alpha}
+    with install(models.without_compile(model), tokenizer, heads=heads, layers=layers, **settings):
         yield
 
 
@@ -140,16 +89,34 @@ def steered(
     It shares the weights, and changes nothing in `model`. Any number of them can generate at once,
     in threads or in pipelines.
     """
+    inspect.signature(steer).bind(model, tokenizer, **settings)
     models.base_of(model)  # names the cause, if it is no model
     twin = twin_of(models.without_compile(model))
-    with steer(twin, tokenizer, **settings):
-        methods = {name: vars(twin)[name] for name in ("generate", "generate_batch")}
-    vars(twin).update(methods)  # what the block put in place stays
-    base = models.base_of(twin)
-    if _refuse_stray_pass not in base._forward_pre_hooks.values():
-        base.register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True)
-    _steered.add(base)
+    install(twin, tokenizer, **settings)
     return twin
+
+
+def install(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase | None,
+    heads: HeadsFile | None = None,
+    layers: Iterable[int] | None = None,
+    **settings: Any,
+) -> contextlib.ExitStack:
+    """Steers `model.generate` until the result is closed."""
+    support.require_steerable(model)
+    settings = _checked(model, tokenizer, settings | {"heads": heads_for(model, heads)})
+    plan = functools.partial(_plan, model, tokenizer, settings, models.chosen_layers(model, layers))
+    base, undo = models.base_of(model), contextlib.ExitStack()
+    with patches.lock:
+        require_unsteered(model)
+        _steered.add(base)
+    undo.callback(_steered.remove, base)
+    generate = _steered_generate(model, plan, model.generate)
+    undo.enter_context(patches.Override(generate).on(model, "generate"))
+    undo.enter_context(patches.Override(_refuse_continuous_batching).on(model, "generate_batch"))
+    undo.enter_context(base.register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True))
+    return undo
 
 
 def require_unsteered(model: Model) -> None:
@@ -160,15 +127,59 @@ def require_unsteered(model: Model) -> None:
         )
 
 
-@contextlib.contextmanager
-def _exclusive(model: Model) -> Iterator[None]:
-    with patches.lock:
-        require_unsteered(model)
-        _steered.add(models.base_of(model))
-    try:
-        yield
-    finally:
-        _steered.remove(models.base_of(model))
+def _checked(
+    model: Model, tokenizer: PreTrainedTokenizerBase | None, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """As far as that can be done before the prompts are known."""
+    Steering.for_rows(None, **settings)
+    has_spans, has_prefix = (settings.get(name) is not None for name in ("spans", "prefix"))
+    if has_spans and has_prefix:
+        raise ValueError("pass spans or prefix, not both")
+    if (has_prefix or settings.get("never")) and tokenizer is None:
+        need = "finding a prefix" if has_prefix else "never="
+        raise ValueError(f"{need} needs the tokenizer: steer(model, tokenizer, ...)")
+    has_template = getattr(tokenizer, "chat_template", None)
+    if has_spans or has_prefix or has_template or models.virtual_tokens(model):
+        return settings
+    if not settings.get("never"):
+        raise ValueError(
+            "nothing to steer: pass spans, or a tokenizer with a chat template "
+            "to boost the system message"
+        )
+    return settings | {"spans": ()}
+
+
+def _plan(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase | None,
+    settings: dict[str, Any],
+    layers: Layers,
+    options: dict[str, Any],
+) -> _Plan:
+    """For one call of `generate()`, to whose `options` it adds the guards."""
+    support.require_supported(model, options)
+    (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
+    if not (real.all() or support.takes_padding(model)):
+        warnings.warn(
+            f"padding changes the logits of {type(models.base_of(model)).__name__}, with or "
+            "without steering; pass one prompt at a time, or use lapa2_ext.generate",
+            stacklevel=3,
+        )
+    builder, requests = RequestBuilder(tokenizer, virtual), []
+    for row, steering in enumerate(rows := Steering.for_rows(len(real), **settings)):
+        if settings.get("prefix") is not None and steering.prefix is None:
+            steering = steering.replace(spans=())
+        own = ids[row][real[row, real.shape[1] - ids.shape[1] :].to(ids.device)].tolist()
+        requests.append(builder.from_tokens(own, int(real[row].sum()), steering, f"row {row}"))
+    echoes, banned = [x.guarded for x in requests], [x.never for x in rows]
+    options |= guards.guarded(options, tokenizer, echoes, banned, ids.shape[1])
+    real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(model.device)
+    if any(request.needs_rotations for request in requests):
+        layers = layers._replace(rotations=rotations_of(model))
+    table = SpanTable.of([request.spans for request in requests], real, layers)
+    contents = kept_cache.Contents.of(requests, layers, real, ids)
+    kept_cache.make_current(options, contents, virtual)
+    return call.GenerateCall(model, table, ids.shape[1], options), contents
 
 
 def _steered_generate(

@@ -117,8 +117,8 @@ def length_obstacle(model: Model, slots: int) -> str | None:
 
 
 def takes_padding(model: Model) -> bool:
-    """Within `masking_padding`. Padding shifts positions that a model counts itself, and the blocks and ties
-    of a sparse choice of keys. It also enters a recurrent state, unless it is masked there."""
+    """Within `masking_padding`. Padding shifts positions that a model counts itself, and the blocks
+    and ties of a sparse choice of keys. It also enters a recurrent state, unless masked there."""
     base, kinds = models.base_of(model), models.attention_layers(model).values()
     lacks_attention = len(kinds) < models.chosen_layers(model, None).total
     is_recurrent = lacks_attention or getattr(base, "_is_stateful", False)

@@ -26,7 +26,7 @@ class Fading:
             window
             for layer, window in layer_windows(model).items()
             if table.layers.include(layer)
-            and any(x._acts_at(*table.layers.place_of(layer)) for x in table.schedules)
+            and any(x.acts_at(*table.layers.place_of(layer)) for x in table.schedules)
         ]
         self._slot: int | None = None
         if steered and None not in steered:

@@ -1,20 +1,19 @@
-"""A record's own chat, spans and numbers. In a table each is a text, and a list is JSON."""
+"""A record's own chat and settings. In a table each is a text, and a list or object is JSON."""
 
 import contextlib
 import json
 import re
 import reprlib
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
-from lapa2_ext.control.spans import Span, row_of_spans
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.jobs import recorded
 from lapa2_ext.records.source import Record
 
 _LIKE_JSON = re.compile(r"""\s*(\[\s*[\]{"'“]|{\s*["'“])""")
-_SPAN_KEYS = ("text", "boost", "message")
 
 
 def given(record: Record, name: str) -> Any:
@@ -59,30 +58,16 @@ def systems_of(prompt: str | Messages) -> list[str]:
     return [] if isinstance(prompt, str) else words_of(prompt, *SYSTEM_ROLES)
 
 
-def spans_of(record: Record, flags: Sequence[str] | None) -> tuple[Span, ...] | None:
-    """Its own take the place of the flags'."""
-    if (own := given(record, "spans")) is None:
-        return row_of_spans(flags or None)
-    own = _parsed("spans", own)
-    return row_of_spans([*map(_span, own if isinstance(own, list) else [own])])
-
-
-def span_fields(span: Span) -> dict[str, Any]:
-    return {key: value for key in _SPAN_KEYS if (value := getattr(span, key)) is not None}
-
-
-def _span(item: Any) -> Span:
-    if isinstance(item, str):
-        return Span(item)
-    if not isinstance(item, dict) or not item.keys() <= {*_SPAN_KEYS}:
-        raise ValueError(
-            f"a span must be a text, or an object with some of {', '.join(_SPAN_KEYS)}; "
-            f"not {reprlib.repr(item)}"
-        )
-    boost = number("boost", item.get("boost"))
-    return Span(
-        item.get("text"), boost=1.0 if boost is None else boost, message=item.get("message")
-    )
+def settings_of(record: Record) -> dict[str, Any]:
+    """Those of its own, as `Steering` holds them."""
+    own = {name: number(name, given(record, name)) for name in ("alpha", "boost")}
+    own |= {name: _parsed(name, given(record, name)) for name in ("spans", "never")}
+    if isinstance(schedule := _parsed("schedule", given(record, "schedule")), dict):
+        # Results may serve as input.
+        schedule = None if schedule.get(recorded.BY_DEFAULT) else recorded.without_marks(schedule)
+    own = {name: x for name, x in (own | {"schedule": schedule}).items() if x is not None}
+    checked = Steering.from_json(own)
+    return {name: getattr(checked, name) for name in own}
 
 
 def _parsed(name: str, value: Any) -> Any:
@@ -91,4 +76,4 @@ def _parsed(name: str, value: Any) -> Any:
     try:
         return json.loads(value)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"the {name} are not valid JSON ({error})") from None
+        raise ValueError(f"the {name} cell is not valid JSON ({error})") from None

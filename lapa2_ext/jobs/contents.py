@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lapa2_ext.cocon.engine import ContentSteering, contents_and_taus
-from lapa2_ext.control.schedules import LengthAware
+from lapa2_ext.control.steering import OFF
+from lapa2_ext.jobs import recorded
 from lapa2_ext.jobs.cells import given
 from lapa2_ext.jobs.rows import InputRow, RowFlags
 from lapa2_ext.records.results import Line
 from lapa2_ext.records.source import Record, blaming
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ContentFlags(RowFlags):
     """A record's own `content` takes the place of the flag's."""
 
@@ -30,17 +31,15 @@ class ContentFlags(RowFlags):
             contents, taus = contents_and_taus(
                 self.contents if own is None else own, self.taus or 0.0
             )
-        # The default schedule is for a prefix alone.
-        alpha = row.alpha if self.schedule_flags.names_one else row.alpha or 0.0
+        alpha, schedule = row.shown["alpha"], row.shown["schedule"]
+        if not (alpha is not None or self.steering.names_schedule or recorded.OWN in schedule):
+            alpha = 0.0  # the default schedule is for a prefix alone
         steering = ContentSteering(
             **vars(row.steering),
             contents=contents,
             taus=taus,
-            content_schedule=LengthAware(0) if alpha == 0 else row.steering.schedule,
+            content_schedule=OFF if alpha == 0 else row.steering.schedule_for(is_rule=False),
         )
         shown: Line = {"cocon": str(self.path), "content": [*contents], "tau": [*taus]}
-        shown |= {
-            "content_alpha": alpha,
-            "content_schedule": self.schedule if alpha is None else None,
-        }
+        shown |= {"content_alpha": alpha, "content_schedule": schedule if alpha is None else None}
         return dataclasses.replace(row, steering=steering, shown=row.shown | shown)

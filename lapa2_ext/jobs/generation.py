@@ -1,6 +1,7 @@
 """The long run of `lapa2 generate`."""
 
 import dataclasses
+import itertools
 import json
 import secrets
 from collections.abc import Iterable, Iterator
@@ -10,9 +11,9 @@ from torch import Tensor
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.hf import origins
+from lapa2_ext.jobs import recorded
 from lapa2_ext.jobs.long_run import LongRun
 from lapa2_ext.jobs.rows import InputRow, RowFlags
-from lapa2_ext.jobs.schedule_flags import BY_DEFAULT, is_for_rules, recorded_fields
 from lapa2_ext.records.results import Line
 from lapa2_ext.records.source import Record
 
@@ -49,29 +50,18 @@ class Generation(LongRun[InputRow]):
     def identity(self, row: InputRow) -> bytes:
         return row.identity()
 
-    def recall(self, stored: Iterable[Line]) -> Line:
-        seed, schedule = "", None
-        for line in stored:  # a row with an alpha of its own records no schedule
-            seed = str(line.get("seed"))
-            if recorded := line.get("schedule") or line.get("content_schedule"):
-                schedule = recorded_fields(recorded)
-                if is_for_rules(schedule) or not schedule.get(BY_DEFAULT):
-                    break  # or else later rows may have had the default for rules
+    def recall(self, stored: Iterator[Line]) -> Line:
+        first = [*itertools.islice(stored, 1)]
+        seed = str(first[0].get("seed")) if first else ""
         return {
             "seed": int(seed) if seed.isdecimal() else secrets.randbits(32),
-            "schedule": schedule,
+            "schedule": recorded.recall(itertools.chain(first, stored)),
         }
 
     def settle(self, recalled: Line) -> None:
         if self.settings["seed"] is None:
             self.settings["seed"] = recalled["seed"]
-        flags = self._flags
-        if recorded := recalled["schedule"]:
-            self._flags = dataclasses.replace(
-                flags,
-                schedule=flags.schedule_flags.agreeing(recorded) or flags.schedule,
-                schedule_flags=flags.schedule_flags.under_default(recorded),
-            )
+        self._flags = dataclasses.replace(self._flags, earlier=recalled["schedule"])
 
     def results(self, rows: list[InputRow], first: int) -> Iterator[Line]:
         groups = [row.prepare(self._engine) for row in rows]

@@ -39,7 +39,7 @@ class LongRun(ABC, Generic[T]):
     def results(self, rows: list[T], first: int) -> Iterable[Line]:
         """`first` is the first row's number in the job."""
 
-    def recall(self, stored: Iterable[Line]) -> Line:
+    def recall(self, stored: Iterator[Line]) -> Line:
         """What `settle` needs, from the lines of an earlier run. Only the first process has any."""
         return {}
 
@@ -64,7 +64,7 @@ class LongRun(ABC, Generic[T]):
         writes = processes.rank() == 0 and (output is not None or not streams)
         with Writer(output, [*self._columns]) if writes else contextlib.nullcontext() as writer:
             earlier = writer if resume else None
-            self.settle(processes.gather(self.recall(earlier.stored() if earlier else ()))[0])
+            self.settle(processes.gather(self.recall(earlier.stored() if earlier else iter(())))[0])
             done = earlier.resume(map(self.blank, self._rows())) if earlier else 0
             done = processes.gather(done)[0]
             # A bar would garble results that go to the same terminal.

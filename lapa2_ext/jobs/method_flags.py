@@ -39,14 +39,14 @@ _FLAGS_OF = {
 class MethodFlags:
     """Each field is the flag of its name, and None if that was not given."""
 
-    method: str | None
-    prefix: Sequence[str] | None
-    system: Sequence[str] | None
-    against: Sequence[str] | None
-    strength: float | None
-    weight: Sequence[float] | None
-    prefixes: Path | None
-    target: str | None
+    method: str | None = None
+    prefix: Sequence[str] | None = None
+    system: Sequence[str] | None = None
+    against: Sequence[str] | None = None
+    strength: float | None = None
+    weight: Sequence[float] | None = None
+    prefixes: Path | None = None
+    target: str | None = None
 
     def __post_init__(self) -> None:
         if self.target is not None and self.prefixes is None:

@@ -1,32 +1,49 @@
-"""From an input record and the flags to its steering, and to the lines that record it."""
+"""From an input record and the flags to its `Steering`, and to the lines that record it."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages
-from lapa2_ext.control.methods import Method
-from lapa2_ext.control.schedules import LengthAware
+from lapa2_ext.control.schedules import Constant, ShareFloor, schedule_to_json
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.engine import Engine, RequestGroup
-from lapa2_ext.jobs import cells
+from lapa2_ext.hf.head_files import load_heads
+from lapa2_ext.jobs import cells, recorded
 from lapa2_ext.jobs.method_flags import MethodFlags
-from lapa2_ext.jobs.schedule_flags import BY_DEFAULT, ScheduleFlags, fields_of, schedule_from
+from lapa2_ext.records.columns import ROW_SETTINGS
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
 from lapa2_ext.records.source import Record, blaming
 
-_OWN_FIELDS = ("prompt", "prefix", "system", "alpha", "messages", "spans", "boost")
+
+def steering_of_flags(
+    floor: float | None = None,
+    alpha: float | None = None,
+    bias: float | None = None,
+    heads: Path | None = None,
+    prefill: bool = False,
+    span: list[str] | None = None,
+    **settings: Any,
+) -> Steering:
+    """The other flags are settings of the same names."""
+    choices = {"floor": floor, "alpha": alpha, "bias": bias, "heads": heads}
+    if len(given := [flag for flag, value in choices.items() if value is not None]) > 1:
+        raise ValueError(f"give --{given[0]} or --{given[1]}, not both")
+    if floor is not None:
+        settings["schedule"] = ShareFloor(floor)
+    if bias is not None:
+        settings["schedule"] = Constant(bias)
+    settings |= {"heads": heads and load_heads(heads), "prefill": prefill or None}
+    settings["spans"] = span or None
+    return Steering(alpha=alpha, **settings)
 
 
 @dataclass(frozen=True)
 class InputRow:
     record: Record
     prompt: str | Messages
-    method: Method
     steering: Steering
-    alpha: float | None  # recorded in the place of a schedule
     shown: Line  # the settings that its lines record
     passed: Line  # the record's other fields
 
@@ -36,7 +53,7 @@ class InputRow:
 
     def identity(self) -> bytes:
         """Released files hold a hash of this, so a row without spans or a boost must keep it."""
-        parts = [self.prompt, self.steering.texts(), self.steering.chat, self.alpha]
+        parts = [self.prompt, self.steering.texts(), self.steering.chat, self.shown["alpha"]]
         own = [self.shown[name] for name in ("spans", "boost") if name in self.shown]
         return json.dumps([*parts, passed_values(self.passed), *own], sort_keys=True).encode()
 
@@ -45,7 +62,7 @@ class InputRow:
         shown = self.shown | unboosted | settings
         calibrations = (x.calibration for request in group.requests for x in request.spans)
         if calibration := next(filter(None, calibrations), None):
-            shown["schedule"] = shown["schedule"] | {"heads": calibration[0].digest}
+            shown["schedule"] = shown["schedule"] | {recorded.HEADS: calibration[0].digest}
         prompt = cells.last_question(self.prompt)
         own = ({"prompt": prompt, "text": text, "sample": n} for n, text in enumerate(texts))
         return [with_input_fields(line | shown, self.passed) for line in own]
@@ -58,67 +75,46 @@ def has_rule(prompt: str | Messages, steering: Steering) -> bool:
 
 @dataclass(frozen=True)
 class RowFlags:
-    """The flags that steer each row. A record's own fields can replace some."""
+    """The flags that steer each row. A record's own settings take the place of theirs."""
 
     method: MethodFlags
-    schedule_flags: ScheduleFlags
-    schedule: dict[str, Any] | None  # its fields, as the lines record them; None for the default
-    spans: Sequence[str] | None
-    boost: float
-    anchor: bool
-    anchor_alpha: float | None
-    guidance: float
-    never: Sequence[str] | None
-    has_rules: bool  # some row has a system message or a named span
+    steering: Steering
+    has_rules: bool = False  # some row has a system message or a named span
+    earlier: Line | None = None  # in a job that resumes, the schedule that it records
 
     def row(self, record: Record) -> InputRow:
         with blaming(record.place):
-            prompt, spans = cells.prompt_of(record), cells.spans_of(record, self.spans)
-            method = self.method
+            prompt, own, method = cells.prompt_of(record), cells.settings_of(record), self.method
             if cells.systems_of(prompt) and method.name == "prompt":
                 method = method.without_system()  # the chat's own takes the place of the flag
             method = method.with_own(*(cells.given(record, x) for x in ("prefix", "system")))
-            own_alpha, boost = (cells.number(x, cells.given(record, x)) for x in ("alpha", "boost"))
-            alpha = self.schedule_flags.alpha if own_alpha is None else own_alpha
-            prefill = self.schedule_flags.prefill
-            schedules = self.schedule_flags.schedules(method.built)
-            if own_alpha is not None:
-                schedules = (LengthAware(own_alpha, prefill=prefill),) * 2
-            elif self.schedule is not None:
-                schedules = (schedule_from(self.schedule),) * 2
-            steering = Steering(
-                tuple(method.built.branches()),
-                bool(method.system),
-                spans,
-                schedules[0],
-                values.number("--boost", self.boost) if boost is None else boost,
-                values.anchor_alpha(self.anchor, self.anchor_alpha, alpha),
-                schedules[1],
-                values.not_negative("--guidance", self.guidance),
-                values.never("--never", self.never),
+            has_schedule = "alpha" in own or "schedule" in own
+            changes = dict.fromkeys(("alpha", "schedule", "heads", "echo_guard") * has_schedule)
+            changes |= own | {"never": (*self.steering.never, *own.get("never", ()))}
+            steering = self.steering.replace(
+                method=method.built, chat=bool(method.system), **changes
             )
-        recorded = self.schedule or fields_of(schedules[has_rule(prompt, steering)])
-        if self.schedule is None and (self.has_rules or self.schedule_flags.heads):
-            recorded[BY_DEFAULT] = True
-        alpha = None if steering.schedule.echo_guard else alpha  # only a schedule records a guard
-        shown = method.fields() | {
-            "alpha": alpha,
-            "schedule": recorded if alpha is None else None,
-        }
-        shown |= {
-            "anchor": steering.anchor_alpha is not None,
-            "anchor_alpha": steering.anchor_alpha,
-        }
-        optional = {
-            "messages": None if isinstance(prompt, str) else prompt,
-            "spans": None if spans is None else [*map(cells.span_fields, spans)],
-            "boost": None if steering.boost == 1 and boost is None else steering.boost,
-            "prefill": prefill or None,
-            "guidance": steering.guidance or None,
-            "never": [*steering.never] or None,
-        }
-        shown |= {name: value for name, value in optional.items() if value is not None}
-        passed = {name: x for name, x in record.fields.items() if name not in _OWN_FIELDS}
+
+        is_rule, alpha = has_rule(prompt, steering), steering.alpha
+        schedule = schedule_to_json(steering.schedule_for(is_rule))
+        if "schedule" in own:
+            schedule[recorded.OWN] = True
+        elif not steering.names_schedule and (self.has_rules or steering.heads):
+            schedule[recorded.BY_DEFAULT] = True
+        if (earlier := None if has_schedule else self.earlier) is not None and (
+            resumed := recorded.resumed(steering, is_rule, earlier)
+        ):
+            steering, schedule = resumed, recorded.without_marks(earlier, [recorded.HEADS])
+        alpha = None if schedule["echo_guard"] else alpha  # only a schedule records a guard
+
+        anchor, given = steering.anchor_strength, steering.to_json()
+        shown = method.fields() | {"alpha": alpha, "schedule": schedule if alpha is None else None}
+        shown |= {"anchor": anchor is not None, "anchor_alpha": anchor}
+        given |= {"boost": steering.boost} if "boost" in own else {}
+        given |= {} if isinstance(prompt, str) else {"messages": prompt}
+        optional = ("messages", "spans", "boost", "prefill", "guidance", "never")
+        shown |= {name: given[name] for name in optional if name in given}
+        passed = {x: y for x, y in record.fields.items() if x not in ("prompt", *ROW_SETTINGS)}
         if cells.given(record, "messages") and cells.has_spare_prompt(record, prompt):
             passed["prompt"] = record.fields["prompt"]
-        return InputRow(record, prompt, method.built, steering, alpha, shown, passed)
+        return InputRow(record, prompt, steering, shown, passed)

@@ -11,19 +11,16 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.control.heads import Heads
 from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
-from lapa2_ext.control.schedules import BUILT_IN, LengthAware
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.control.spans import Span, TokenSpan
-from lapa2_ext.control.steering import Steering
+from lapa2_ext.control.steering import OFF, Steering
 from lapa2_ext.prompts import echo, rule_spans
 from lapa2_ext.prompts.chat import Encoder
 from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.markers import markers_of
 
 _NOWHERE = range(0)
-_ANY = LengthAware()
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,8 @@ class Request:
 
     def _action_of(self, span: TokenSpan) -> tuple[Any, ...]:
         """All that a span's effect on keys and values depends on."""
-        schedule = span.schedule if type(span.schedule) in BUILT_IN else id(span.schedule)
-        return span.first_steered(self.length), schedule, span._replace(schedule=_ANY, guidance=0)
+        schedule = span.schedule if span.schedule.is_built_in else id(span.schedule)
+        return span.first_steered(self.length), schedule, span._replace(schedule=OFF, guidance=0)
 
     def without_filler(self) -> list[int]:
         first, slots = (self.soft[0], self.soft[1].slots) if self.soft else (0, 0)
@@ -77,12 +74,11 @@ class RequestBuilder:
         virtual: int = 0,
         reference_joint: str | None = None,
         template_options: Mapping[str, Any] | None = None,
-        heads: Heads | None = None,
     ) -> None:
         """`virtual` counts a PEFT model's tokens, which come first and are the span if none other
         is. `reference_joint` asks for the authors' layout, and is what follows the prefix there."""
         self._tokenizer, self._virtual, self._joint = tokenizer, virtual, reference_joint
-        self._template_options, self._heads = template_options or {}, heads
+        self._template_options = template_options or {}
 
     @functools.cached_property
     def encoder(self) -> Encoder:
@@ -113,8 +109,9 @@ class RequestBuilder:
                 "finding a text needs the tokenizer, as in steer(model, tokenizer, ...), and "
                 "input_ids; in inputs_embeds, give positions"
             )
-        schedules = (span.schedule or steering.rule_schedule for span in spans or ())
-        by_rule = any(x._has_gain or x._takes_heads for x in schedules)
+        by_rule = any(
+            x.schedule.has_gain or x.schedule.takes_heads for x in steering.targets().named
+        )
         by_rule = by_rule and bool(ids) and self._tokenizer is not None
         if (by_system or by_words or by_rule) and self._tokenizer.chat_template:
             _read_messages(self._tokenizer, locator, spans)
@@ -125,7 +122,7 @@ class RequestBuilder:
         named = [*map(locator.locate, spans or ())]
 
         anchor = _NOWHERE
-        if steering.anchor_alpha is not None:
+        if steering.anchor_strength is not None:
             after = range(max(x.stop for x in (implied, *named)), length)
             is_chat = locator.messages and (by_system or by_words)
             anchor = _message(locator, ["user"], -1) if is_chat else after
@@ -149,10 +146,10 @@ class RequestBuilder:
         soft: SoftPrefix | None = None,
     ) -> Request:
         ids, first = layout.ids, layout.locator.length - len(layout.ids)
-        implied = steering.rule_schedule if layout.is_chat else steering.schedule
-        spans = steering.placed(layout.implied, implied) if steering.spans is None else []
-        for positions, span in zip(named, steering.spans or (), strict=True):
-            spans += steering.placed(positions, span.schedule or steering.rule_schedule, span.boost)
+        targets = steering.targets()
+        spans = (targets.system if layout.is_chat else targets.prefix).at(layout.implied)
+        for target, positions in zip(targets.named, named, strict=True):
+            spans += target.at(positions)
         guarded = [
             text
             for positions, schedule, *_ in spans
@@ -160,27 +157,28 @@ class RequestBuilder:
             for text in [ids[positions.start - first : positions.stop - first]]
             if echo.is_guarded(self._tokenizer, text, positions.start, schedule)
         ]
-        if steering.anchor_alpha is not None:
-            anchor = dataclasses.replace(steering, guidance=0)
-            spans += anchor.placed(layout.anchor, LengthAware(steering.anchor_alpha))
-        spans = rule_spans.completed(spans, self._heads, layout.locator)
+        spans += targets.anchor.at(layout.anchor) if targets.anchor else []
+        spans = rule_spans.completed(spans, steering.heads, layout.locator)
 
         if soft is None:
             spans = [_shifted(span, 0, self._virtual) for span in spans]
-            if steering.spans is None and not layout.implied:
-                spans = steering.placed(range(self._virtual), steering.schedule) + spans
+            if not layout.implied:
+                spans = targets.prefix.at(range(self._virtual)) + spans
             return Request(ids, self._virtual + layout.locator.length, spans, guarded)
         at = int(soft.after_start and ids[0] == self._tokenizer.bos_token_id)
         # The next token's logits need a real token to come from.
         ids = ids[:at] + ids[:1] * soft.slots + (ids[at:] or ids)
         spans = [_shifted(span, at, soft.slots) for span in spans]
-        spans = steering.placed(range(at, at + soft.slots), steering.schedule) + spans
+        spans = targets.soft_prefix.at(range(at, at + soft.slots)) + spans
         return Request(ids, len(ids), spans, guarded, (at, soft))
 
     def _lay_out(
         self, prompt: Any, prefix: Prefix | None, steering: Steering, name: str
     ) -> _Layout:
-        text, anchor = prefix if isinstance(prefix, str) else "", steering.anchor_alpha is not None
+        text, anchor = (
+            prefix if isinstance(prefix, str) else "",
+            steering.anchor_strength is not None,
+        )
         if isinstance(prompt, str) and not steering.chat:
             layout = self._plain(text, prompt, name)
         elif self._joint is not None:
@@ -221,10 +219,9 @@ class RequestBuilder:
             locator = Locator(self._tokenizer, ids, name)
             _read_messages(self._tokenizer, locator, steering.spans)
 
-        implied = anchor = _NOWHERE
-        if steering.anchor_alpha is not None:
-            anchor = _message(locator, ["user"], -1)
-        if steering.spans is None and steering.placed(range(1), steering.rule_schedule):
+        implied, targets = _NOWHERE, steering.targets()
+        anchor = _message(locator, ["user"], -1) if targets.anchor else _NOWHERE
+        if targets.system.is_on:
             implied = _message(locator, SYSTEM_ROLES, 0)
             if not implied and (system or any(words_of(messages, *SYSTEM_ROLES))):
                 raise ValueError("the chat template leaves out the system message; use a prefix")

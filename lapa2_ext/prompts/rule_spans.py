@@ -6,12 +6,11 @@ from typing import NamedTuple
 from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.messages import SYSTEM_ROLES
 from lapa2_ext.control.rule_gain import MOST_STEERED, Part
-from lapa2_ext.control.schedules import Constant, RuleBias, RuleGain
+from lapa2_ext.control.schedules import Constant, RuleGain
 from lapa2_ext.control.spans import MAX_SPANS, TokenSpan
 from lapa2_ext.prompts.locator import Locator
 
 _KERNEL_SPANS = 8
-_HEADS_ALONE = Constant(0, prefill=True)
 
 
 class _Chat(NamedTuple):
@@ -24,31 +23,28 @@ class _Chat(NamedTuple):
 
 def completed(spans: Sequence[TokenSpan], heads: Heads | None, locator: Locator) -> list[TokenSpan]:
     """The added spans never push a row off the kernels."""
-    own = [*map(_suppressed_by_a_bias, spans)]
+    own = [*spans]
     added: list[TokenSpan] = []
-    if heads is not None and any(x.boost > 0 and x.schedule._takes_heads for x in own):
+    if heads is not None and any(x.boost > 0 and x.schedule.takes_heads for x in own):
         own, added = _with_heads(own, heads, _chat(locator, own))
-    if any(x.boost > 0 and x.schedule._has_gain for x in own):
+    if any(x.boost > 0 and x.schedule.has_gain for x in own):
         own, further = _with_parts(own, _chat(locator, own), locator.length)
         added += further
     room = (_KERNEL_SPANS if len(own) <= _KERNEL_SPANS else MAX_SPANS) - len(own)
     return [*own, *added[: max(room, 0)]]
 
 
-def _suppressed_by_a_bias(span: TokenSpan) -> TokenSpan:
-    """A low gain would leave the span its share of the attention."""
-    is_suppressed = span.boost < 0 and isinstance(span.schedule, RuleGain)
-    return span._replace(schedule=RuleBias()) if is_suppressed else span
-
-
 def _with_heads(
     spans: Sequence[TokenSpan], heads: Heads, chat: _Chat
 ) -> tuple[list[TokenSpan], list[TokenSpan]]:
     """Heads serve no suppressed span: some heads' bias is negative, and would then be a boost."""
-    served = [x for x in spans if x.boost > 0 and x.schedule._takes_heads]
-    boost = max(x.boost for x in served)
+    served = [x for x in spans if x.boost > 0 and x.schedule.takes_heads]
+    boost, heads_alone = (
+        max(x.boost for x in served),
+        Constant(0, prefill=served[0].schedule.prefill),
+    )
     return [x._replace(calibration=(heads, Role.RULE)) if x in served else x for x in spans], [
-        TokenSpan(positions, _HEADS_ALONE, boost, calibration=(heads, role))
+        TokenSpan(positions, heads_alone, boost, calibration=(heads, role))
         for role, positions in ((Role.HISTORY, chat.history), (Role.QUESTION, chat.question))
         if positions
     ]
@@ -58,7 +54,7 @@ def _with_parts(
     spans: Sequence[TokenSpan], chat: _Chat, length: int
 ) -> tuple[list[TokenSpan], list[TokenSpan]]:
     """Earlier turns are read unsteered, so their keys and values serve every later turn."""
-    rules = [x for x in spans if x.boost > 0 and x.schedule._has_gain]
+    rules = [x for x in spans if x.boost > 0 and x.schedule.has_gain]
     early = [x for x in rules if chat.history and x.positions.stop <= chat.history.start]
     steered = min(length - chat.question.start, MOST_STEERED)
 
@@ -73,7 +69,7 @@ def _with_parts(
     boost = max(x.boost for x in early)
     history = range(chat.history.start, min(chat.history.stop + 1, chat.question.start))  # closed
     return own, [
-        with_part(TokenSpan(positions, RuleGain(), boost), role)
+        with_part(TokenSpan(positions, RuleGain(prefill=early[0].schedule.prefill), boost), role)
         for role, positions in ((Role.HISTORY, history), (Role.QUESTION, chat.question))
     ]
 

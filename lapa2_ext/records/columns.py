@@ -4,6 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+# What a row of prompts may set for itself.
+ROW_SETTINGS = ("prefix", "system", "messages", "spans", "boost", "alpha", "schedule", "never")
+
 
 def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()

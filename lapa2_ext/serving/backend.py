@@ -13,19 +13,19 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
 from lapa2_ext.attention.metadata import Layers
-from lapa2_ext.control.schedules import HeadFloor
+from lapa2_ext.control.schedules import carries_tone
 from lapa2_ext.ops import kernels, self_check, triton_backend
 from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
 from lapa2_ext.serving import checkpoints, plugin
 from lapa2_ext.serving.requests import Requests
 from lapa2_ext.serving.rotations import rotations_of
-from lapa2_ext.serving.steps import Part, Planner
+from lapa2_ext.serving.steps import OpCall, Planner
 
 
 @dataclass
 class Metadata:
-    parts: list[Part]
-    of_layers: dict[str, dict[str, Any]]  # by a layer's name: its own arguments of Part.attend
+    calls: list[OpCall]
+    of_layers: dict[str, dict[str, Any]]  # by a layer's name: its own arguments of OpCall.attend
 
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -45,7 +45,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
             self._of_layers[name] = {
                 "band": depths.band_of(index),
                 "rotation": rotations.get(name),
-                "has_floors": HeadFloor()._acts_at(*depths.place_of(index)),
+                "has_floors": carries_tone(*depths.place_of(index)),
                 "gate_weights": None if weights is None else weights.to(device),
             }
         if device.type == "cuda":  # now, since a kernel's first use must not fall in a capture
@@ -65,7 +65,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         if batch.causal is not True or batch.positions is None or batch.req_idx is None:
             raise RuntimeError("lapa2 cannot steer this model: its attention is not plainly causal")
         requests = batch.num_reqs
-        parts = self._planner.plan(
+        calls = self._planner.plan(
             self._requests.rows(batch.req_idx, requests),
             batch.query_start_loc_cpu.numpy(),
             batch.max_query_len,
@@ -74,7 +74,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
             batch.seq_lens[:requests],
             batch.block_table_tensor[:requests],
         )
-        return Metadata(parts, self._of_layers)
+        return Metadata(calls, self._of_layers)
 
 
 class Impl(TritonAttentionImpl):  # type: ignore[misc]
@@ -118,8 +118,8 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
                 self.probed.append(query.clone())
             return output.zero_()
         k, v = kv_cache.split(self.head_size, dim=3)
-        for part in attn_metadata.parts:
-            part.attend(
+        for call in attn_metadata.calls:
+            call.attend(
                 query,
                 output,
                 **attn_metadata.of_layers[layer.layer_name],

@@ -80,12 +80,10 @@ class Endpoints:
             message.get("role") in SYSTEM_ROLES and message.get("content")
             for message in request.messages
         )
-        if not (settings := self._steerer.settings(request.lapa2, has_system)):
+        if not (steering := self._steerer.steering(request.lapa2, has_system)):
             return None
         messages, marks = checked_messages(request.messages), Marks()
-        if settings.steering.spans is None and not any(
-            map(str.strip, words_of(messages, *SYSTEM_ROLES))
-        ):
+        if steering.spans is None and not any(map(str.strip, words_of(messages, *SYSTEM_ROLES))):
             if request.lapa2 is None:
                 return None
             raise ValueError("the chat has no system message to boost; name a text in spans")
@@ -109,23 +107,23 @@ class Endpoints:
             chat.messages = marks.found(
                 messages, decode(self._steerer.tokenizer, with_marks), chat.text
             )
-            return self._steerer.for_chat(chat, settings)
+            return self._steerer.for_chat(chat, steering)
 
         return await asyncio.to_thread(locate)
 
     async def _completion(self, request: Any) -> Any:
-        if not (settings := self._steerer.settings(request.lapa2, has_system_message=False)):
+        if not (steering := self._steerer.steering(request.lapa2, has_system_message=False)):
             return None
         if request.prompt_embeds is not None:
             raise ValueError("a steered request needs tokens, and not prompt_embeds")
-        if settings.steering.spans is None:
+        if steering.spans is None:
             raise ValueError("a completion has no system message to boost; name a text in spans")
         server = self._state.openai_serving_completion
         rendered = await server.render_completion_request(request.model_copy())
         if isinstance(rendered, ErrorResponse):
             return rendered
         prompts = [list(prompt["prompt_token_ids"]) for prompt in rendered]
-        return await asyncio.to_thread(self._steerer.for_prompts, prompts, settings)
+        return await asyncio.to_thread(self._steerer.for_prompts, prompts, steering)
 
 
 async def _fields_of(raw_request: Request) -> dict[str, Any]:

@@ -25,10 +25,10 @@ class LLM(vllm.LLM):  # type: ignore[misc]
 
     def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         if plugin.NAME in (extra_args := dict(getattr(params, "extra_args", None) or {})):
-            if settings := self._steerer.settings(extra_args.pop(plugin.NAME), None):
+            if steering := self._steerer.steering(extra_args.pop(plugin.NAME), None):
                 if not (ids := prompt.get("prompt_token_ids")):
                     raise ValueError("a steered request needs tokens, and not embeddings alone")
-                extra_args |= self._steerer.for_prompts([list(ids)], settings)
+                extra_args |= self._steerer.for_prompts([list(ids)], steering)
             params = copy.copy(params)
             params.extra_args = extra_args
         return super()._add_request(prompt, params, *args, **kwargs)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapa2_ext.serving.biases import Column, Rows
+from lapa2_ext.attention.formula import Column
+from lapa2_ext.serving.biases import Rows
 
 KEY = "lapa2_spans"  # in SamplingParams.extra_args
 

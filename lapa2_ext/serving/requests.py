@@ -8,6 +8,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
+from lapa2_ext.attention.formula import Column
 from lapa2_ext.serving import biases, checkpoints, payload, plugin
 from lapa2_ext.serving.guards import Guards
 
@@ -30,9 +31,7 @@ class Requests(LogitsProcessor):  # type: ignore[misc]
                     f"lapa2 cannot steer {name}, which is a {type(layer).__name__} "
                     "with another attention backend"
                 )
-        self._rows = np.zeros(
-            (state.max_num_reqs, biases.MAX_SPANS, len(biases.Column)), np.float32
-        )
+        self._rows = np.zeros((state.max_num_reqs, biases.MAX_SPANS, len(Column)), np.float32)
         self._guards = Guards(checkpoints.tokenizer_of(config), state)
         Requests.latest = self
 

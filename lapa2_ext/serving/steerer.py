@@ -1,15 +1,15 @@
 """From a request's settings and its prompt's tokens to the spans that the engine gets."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from lapa2_ext.control.steering import Steering
 from lapa2_ext.prompts.echo import EchoGuard
 from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.requests import Request, RequestBuilder
 from lapa2_ext.serving import biases, checkpoints, payload, plugin
 from lapa2_ext.serving.payload import Payload
-from lapa2_ext.serving.settings import Settings, parse
+from lapa2_ext.serving.settings import parse
 
 _MOST_PROMPTS = 128  # of a request, since each of them carries the spans of all
 
@@ -20,46 +20,45 @@ class Steerer:
     def __init__(self, config: Any) -> None:
         self._boost = config.additional_config[plugin.NAME]["boost"]
         self.tokenizer, self.heads = checkpoints.tokenizer_of(config), checkpoints.heads_of(config)
-        self._builder = RequestBuilder(self.tokenizer, heads=self.heads)
+        self._builder = RequestBuilder(self.tokenizer)
 
-    def settings(self, given: Any, has_system_message: bool | None) -> Settings | None:
+    def steering(self, given: Any, has_system_message: bool | None) -> Steering | None:
         """None if the request is to be left alone. The offline engine cannot tell yet whether a
         prompt has a system message."""
         if given is None and (self._boost is None or not has_system_message):
             return None
-        settings = parse({} if given is None else given, self._boost, self.heads is not None)
-        steering = settings.steering
+        steering = parse({} if given is None else given, self._boost, self.heads)
         if has_system_message is None and self.tokenizer.chat_template:
             has_system_message = True
         if steering.never and not (steering.boost and (steering.spans or has_system_message)):
-            return settings._replace(steering=dataclasses.replace(steering, spans=()))
-        return settings if steering.boost else None
+            return steering.replace(spans=())
+        return steering if steering.boost else None
 
-    def for_chat(self, chat: Locator, settings: Settings) -> Steered:
+    def for_chat(self, chat: Locator, steering: Steering) -> Steered:
         """`chat` knows where its messages lie."""
-        return self._steered([self._builder.from_chat(chat, settings.steering)], settings)
+        return self._steered([self._builder.from_chat(chat, steering)], steering)
 
-    def for_prompts(self, prompts: Sequence[list[int]], settings: Settings) -> Steered:
+    def for_prompts(self, prompts: Sequence[list[int]], steering: Steering) -> Steered:
         if len(prompts) > _MOST_PROMPTS:
             raise ValueError(
                 f"a steered request has {len(prompts)} prompts; the limit is {_MOST_PROMPTS}"
             )
-        if settings.steering.spans is None and not self.tokenizer.chat_template:
+        if steering.spans is None and not self.tokenizer.chat_template:
             raise ValueError("a plain prompt has no system message; name a text in spans")
         names = (
             ["the prompt"] if len(prompts) == 1 else map("prompt {}".format, range(len(prompts)))
         )
         requests = [
-            self._builder.from_tokens(ids, len(ids), settings.steering, name)
+            self._builder.from_tokens(ids, len(ids), steering, name)
             for ids, name in zip(prompts, names, strict=True)
         ]
-        return self._steered(requests, settings)
+        return self._steered(requests, steering)
 
-    def _steered(self, requests: Sequence[Request], settings: Settings) -> Steered:
-        by_prompt = {payload.digest_of(x.ids): self._payload(x, settings) for x in requests}
+    def _steered(self, requests: Sequence[Request], steering: Steering) -> Steered:
+        by_prompt = {payload.digest_of(x.ids): self._payload(x, steering) for x in requests}
         return {payload.KEY: payload.encode(by_prompt)}
 
-    def _payload(self, request: Request, settings: Settings) -> Payload:
-        rows = biases.rows_of(request.spans, request.length, settings.prefill)
+    def _payload(self, request: Request, steering: Steering) -> Payload:
+        rows = biases.rows_of(request.spans, request.length)
         echoes = EchoGuard.of(self.tokenizer, [request.guarded]).table[0].tolist()
-        return Payload(rows, echoes, settings.steering.never)
+        return Payload(rows, echoes, steering.never)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lapa2_ext.attention import formula
+from lapa2_ext.attention.formula import Column
 from lapa2_ext.attention.rotation import Rewind, Rotation
 from lapa2_ext.control.heads import Role
 from lapa2_ext.control.rule_gain import Band
@@ -14,11 +16,11 @@ from lapa2_ext.ops import attention
 from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
 from lapa2_ext.ops.inputs import Inputs
 from lapa2_ext.serving import biases
-from lapa2_ext.serving.biases import MAX_FLOORS, MAX_SPANS, Column
+from lapa2_ext.serving.biases import MAX_FLOORS, MAX_SPANS
 
 
 @dataclass(frozen=True)
-class Part:
+class OpCall:
     """Consecutive requests that one call of the op serves."""
 
     tokens: slice
@@ -91,7 +93,7 @@ class Planner:
         query_start: Tensor,
         kv_len: Tensor,
         block_table: Tensor,
-    ) -> list[Part]:
+    ) -> list[OpCall]:
         """`rows` are the requests' spans, [requests, MAX_SPANS, columns], and `starts` is
         the host's copy of `query_start`. A padded batch ends in requests with no query or key."""
         requests, tokens = len(rows), len(positions)
@@ -117,7 +119,10 @@ class Planner:
         else:
             token = torch.arange(tokens, dtype=query_start.dtype, device=kv_len.device)
             by_token = table[torch.searchsorted(query_start[1:requests], token, right=True)]
-        own = biases.op_arguments(by_token, positions + 1, floors, has_heads, has_gains)
+        length = (positions[:, None] + 1).float()
+        own = formula.op_arguments(by_token, length, floors, has_heads, has_gains)
+        if has_gains:
+            own |= {name: own[name].transpose(0, 1) for name in ("bias", "gain")}
         own["spans"] = table[..., : Column.STOP + 1].int()
         if has_distance:
             own["is_near"] = table[..., Column.DISTANCE] > 0
@@ -126,16 +131,16 @@ class Planner:
         by_request = {"kv_len": kv_len, "block_table": block_table}
         by_request |= {name: own.pop(name) for name in ("spans", "is_near") if name in own}
 
-        def part(some: slice, their: slice, slabs: int, **others: Tensor) -> Part:
+        def call(some: slice, their: slice, slabs: int, **others: Tensor) -> OpCall:
             others |= {name: x[their].unflatten(0, (slabs, -1)) for name, x in own.items()}
-            return Part(their, slabs, others | {name: x[some] for name, x in by_request.items()})
+            return OpCall(their, slabs, others | {name: x[some] for name, x in by_request.items()})
 
-        parts, border = [], decoding * queries
+        calls, border = [], decoding * queries
         if decoding:
-            parts.append(part(slice(decoding), slice(border), decoding))
+            calls.append(call(slice(decoding), slice(border), decoding))
         if decoding < requests and border < tokens:
             packed = query_start[decoding : requests + 1] - border
-            parts.append(
-                part(slice(decoding, requests), slice(border, tokens), 1, query_start=packed)
+            calls.append(
+                call(slice(decoding, requests), slice(border, tokens), 1, query_start=packed)
             )
-        return parts
+        return calls

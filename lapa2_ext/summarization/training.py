@@ -3,40 +3,35 @@
 import dataclasses
 import random
 from collections.abc import Sequence
-from pathlib import Path
-
-from accelerate import Accelerator
-from rich.console import Console
 
 from lapa2_ext.hf import origins
 from lapa2_ext.summarization.balanced import Pair, balanced, source_of
 from lapa2_ext.summarization.learner import SummaryLearner
 from lapa2_ext.summarization.summarizer import Summarizer
 from lapa2_ext.training import loop
-from lapa2_ext.training.checkpoint import Checkpoint, digest
-
-
-def checkpoints(output: Path) -> list[Path]:
-    return [output.with_name(f"{output.name}.{stage}.checkpoint") for stage in ("lbd", "pairs")]
+from lapa2_ext.training.checkpoint import digest
+from lapa2_ext.training.run import TrainingRun
 
 
 def train(
-    accelerator: Accelerator,
+    run: TrainingRun,
     summarizer: Summarizer,
     texts: Sequence[tuple[str, str]],
     settings: loop.Settings,
     lbd_steps: int,
     mixed_precision: bool | None,
-    output: Path,
 ) -> None:
     """`texts` are articles with their summaries, and `settings.steps` the steps on those."""
-    run = {**vars(settings), "lbd_steps": lbd_steps}
+    choices = {**vars(settings), "lbd_steps": lbd_steps}
     if summarizer.is_biased:
-        summarizer.write_note(**run)
-    run |= {"data": digest(texts), "model": digest(origins.origin_of(summarizer.model).weights)}
-    first, second = (Checkpoint(path, run) for path in checkpoints(output))
-    learner = SummaryLearner(summarizer, mixed_precision)
-    say = Console(stderr=True, highlight=False, quiet=not accelerator.is_main_process).print
+        summarizer.write_note(**choices)
+    sources = {"data": digest(texts), "model": digest(origins.origin_of(summarizer.model).weights)}
+    first, second = (run.checkpoint(choices | sources, stage) for stage in (".lbd", ".pairs"))
+    learner, accelerator, say = (
+        SummaryLearner(summarizer, mixed_precision),
+        run.accelerator,
+        run.say,
+    )
 
     def some(steps: int) -> list[tuple[str, str]]:
         """No more than so many steps can use."""
@@ -63,9 +58,5 @@ def train(
     say(f"now on {len(pairs)} real pairs")
     gentler = dataclasses.replace(settings, learning_rate=settings.learning_rate / 2)
     loop.train(accelerator, learner, pairs, gentler if lbd_steps else settings, second)
-
-    if accelerator.is_main_process:
-        summarizer.model.save_pretrained(output)
-        summarizer.tokenizer.save_pretrained(output)
-        for checkpoint in (first, second):
-            checkpoint.path.unlink(missing_ok=True)
+    parts = summarizer.model, summarizer.tokenizer
+    run.finish(lambda path: [part.save_pretrained(path) for part in parts])

@@ -9,6 +9,8 @@ A prefix starts as the keys and values of its label's name, and an MLP learns wh
 """
 
 import itertools
+import math
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +20,11 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.hf import models, origins, patches, soft, support
-from lapa2_ext.training.passages import Example
+from lapa2_ext.hf.prefix_files import save_prefixes
+from lapa2_ext.training.checkpoint import digest
+from lapa2_ext.training.loop import Settings
+from lapa2_ext.training.passages import Example, telling_passages
+from lapa2_ext.training.run import TrainingRun
 
 _WIDTH = 512
 _DISCRIMINATIVE_WEIGHT = 0.2
@@ -103,3 +109,40 @@ class PrefixLearner(nn.Module):
         targets = padded[:, 1:]
         losses = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return losses.view_as(targets).sum(dim=1) / (targets >= 0).sum(dim=1)
+
+
+def train(
+    run: TrainingRun,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    pairs: Sequence[tuple[str, str]],
+    settings: Settings,
+    slots: int,
+    contrastive: bool,
+    max_tokens: int,
+) -> None:
+    """`pairs` are texts with their labels."""
+    labels = sorted({label for _, label in pairs})
+    if 1 + slots + max_tokens > (window := models.context_length(model) or math.inf):
+        raise ValueError(f"--slots and --max-tokens exceed the model's window of {window}")
+
+    encoded = tokenizer([text for text, _ in pairs], add_special_tokens=False, verbose=False)
+    support.require_known(model, (token for ids in encoded.input_ids for token in ids))
+    examples = [
+        Example(ids, labels.index(label))
+        for ids, (_, label) in zip(encoded.input_ids, pairs, strict=True)
+        if len(ids) > 1
+    ]
+    if missing := set(labels) - {labels[example.label] for example in examples}:
+        raise ValueError(f"the label {min(missing)!r} has no text of two tokens or more")
+    if short := len(pairs) - len(examples):
+        warnings.warn(f"{short} texts of fewer than two tokens are left out", stacklevel=1)
+    examples = telling_passages(examples, tokenizer, max_tokens)
+
+    torch.manual_seed(settings.seed)
+    learner = PrefixLearner(model, tokenizer, labels, slots, contrastive)
+    choices = {"slots": slots, "contrastive": contrastive, "max_tokens": max_tokens}
+    sources = {"data": digest(pairs), "model": digest(origins.origin_of(model).weights)}
+    run.train(learner, examples, settings, choices | sources)
+    note = f", with the labels {', '.join(labels)}"
+    run.finish(lambda path: save_prefixes(path, learner.prefixes()), note)

@@ -6,7 +6,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from lapa2_ext.transformer_xl.model import START, TransformerXL, trimmed
+from lapa2_ext.engine.memory import require_memory
+from lapa2_ext.hf.loading import choose_device
+from lapa2_ext.training.checkpoint import digest
+from lapa2_ext.training.loop import Settings
+from lapa2_ext.training.run import TrainingRun
+from lapa2_ext.transformer_xl.model import START, Shape, TransformerXL, trimmed
 
 
 def losses(model: TransformerXL, texts: Sequence[bytes], mem_len: int) -> Iterator[Tensor]:
@@ -45,3 +50,14 @@ class ByteLearner(nn.Module):
     def forward(self, examples: Sequence[bytes]) -> Tensor:
         """In bits per byte."""
         return torch.cat([*losses(self.model, examples, self._mem_len)], 1).mean(1) / math.log(2)
+
+
+def train(run: TrainingRun, shape: Shape, text: str, settings: Settings, mem_len: int) -> None:
+    if (device := choose_device(run.device)).type == "cpu":
+        size = shape.training_bytes(settings.batch_size, mem_len, len(text))
+        require_memory(size, "training with these --layers, --width, --segment and --batch-size")
+    torch.manual_seed(settings.seed)
+    learner = ByteLearner(TransformerXL(shape).to(device), mem_len)
+    description = vars(shape) | {"mem_len": mem_len, "data": digest(text)}
+    run.train(learner, learner.examples(text.encode()), settings, description)
+    run.finish(lambda path: learner.model.save(path, **vars(settings), mem_len=mem_len))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lapa2_ext.control.schedules import length_aware
+from lapa2_ext.control.schedules import open_bias
 from lapa2_ext.engine.sampling import Sampler
 from lapa2_ext.transformer_xl.model import START, Memory, TransformerXL, trimmed
 
@@ -42,7 +42,7 @@ class Reader:
     def feed(self, byte: int) -> None:
         assert self._memory is not None
         keys, size = torch.tensor([self._memory[0].shape[1] + 1, max(self._pinned, 1)])
-        self._read(bytes([byte]), float(length_aware(self._alpha, keys, size)))
+        self._read(bytes([byte]), float(open_bias(keys, size, self._alpha)))
 
     @torch.inference_mode()
     def _read(self, text: bytes, bias: float) -> None:

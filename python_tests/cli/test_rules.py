@@ -15,6 +15,7 @@ import lapa2_ext
 from lapa2_ext import Result, generate
 from lapa2_ext.calibration import lessons
 from lapa2_ext.calibration.learner import HeadLearner
+from lapa2_ext.engine.engine import Engine
 
 MODEL = tiny("llama", vocab_size=len(NAMES), max_position_embeddings=2048)
 TOKENIZER, CPU = letter_tokenizer(), ["--model", "model", "--device", "cpu"]
@@ -86,23 +87,23 @@ def test_flags_equal_the_call_and_must_agree_to_resume(lapa2, tmp_path):
 @pytest.mark.parametrize(
     ("obeys", "advice"),
     [
-        (lambda _, keywords: keywords.get("guidance") == 1, "Recommended: --guidance 1\n"),
-        (lambda _, keywords: keywords.get("boost", 1), "Recommended: --boost 1\n"),
+        (lambda _, steering: steering.guidance == 1, "Recommended: --guidance 1\n"),
+        (lambda _, steering: steering.boost, "Recommended: --boost 1\n"),
         (lambda asked, _: RULE in asked, "helps here.\nRepeating the rule after the question"),
         (lambda *_: False, "None of the settings helps here.\n"),
         (lambda *_: True, "already hold"),
     ],
 )
 def test_compare_recommends_what_holds_in_sound_replies(lapa2, monkeypatch, obeys, advice):
-    def scripted(model, tokenizer, prompts, **keywords):
-        def reply(asked):
-            if keywords.get("boost") == 1.4:
+    def scripted(engine, prompts, steerings, *others):
+        def reply(chat, steering):
+            if steering.boost == 1.4:
                 return "Bye. " * 20
-            return "Cats and dogs talk." + " Bye." * bool(obeys(asked, keywords))
+            return "Cats and dogs talk." + " Bye." * bool(obeys(chat[-1]["content"], steering))
 
-        return [Result(x, reply(x[-1]["content"]), []) for x in prompts]
+        return [Result(x, reply(x, y), []) for x, y in zip(prompts, steerings, strict=True)]
 
-    monkeypatch.setattr(lapa2_ext, "generate", scripted)
+    monkeypatch.setattr(Engine, "run_all", scripted)
     code, out, _ = lapa2("compare", *CPU, "--input", "in.jsonl", "--check", "ends:Bye.")
     (looping,) = (line.split() for line in out.splitlines() if line.startswith(" --boost 1.4"))
     assert code == 0 and advice in out and "> Why do cats purr?" in out

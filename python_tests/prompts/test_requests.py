@@ -10,7 +10,7 @@ from lapa2_ext.prompts.requests import RequestBuilder
 
 
 def lay_out(tokenizer, prompt, prefix=None, system=None, anchor=True, virtual=0):
-    steering = Steering((prefix or system,), bool(system), anchor_alpha=0.5 if anchor else None)
+    steering = Steering(prefix=prefix, system=system, anchor_alpha=0.5 if anchor else None)
     return RequestBuilder(tokenizer, virtual).from_prompt(prompt, steering, "it")[0]
 
 

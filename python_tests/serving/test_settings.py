@@ -29,8 +29,8 @@ JSON = st.recursive(
 
 
 def test_the_default_is_the_gain_unless_the_server_has_heads():
-    assert parse({}).steering.rule_schedule == RuleGain()
-    assert parse({}, has_heads=True).steering.rule_schedule == RuleBias()
+    assert parse({}).targets().system.schedule == RuleGain()
+    assert parse({}, heads=object()).targets().system.schedule == RuleBias()
 
 
 def test_json_and_python_mean_the_same():
@@ -45,11 +45,11 @@ def test_json_and_python_mean_the_same():
         (True, "lapa2 must be an object"),
         ({"boost": [1, 2]}, "boost must be a finite number"),
         ({"boost": 10**400}, "boost must be a finite number"),
-        ({"spans": [["a"]]}, "a span must be an object"),
+        ({"spans": [["a"]]}, "a span must be a text"),
         ({"spans": [{"txt": "a"}]}, "a span has no setting 'txt'"),
         ({"schedule": "Sharp"}, "must be one of LengthAware, Constant, HeadFloor"),
         ({"schedule": ShareFloor()}, "ShareFloor cannot run in vLLM"),
-        ({"schedule": Schedule()}, "not 'Schedule'"),
+        ({"schedule": Schedule()}, "Schedule cannot run in vLLM"),
         ({"schedule": "Constant"}, "Constant needs a value"),
         ({"schedule": {"name": "HeadFloor", "echo_guard": 3}}, "echo_guard must be True or False"),
         ({"never": [["a"]]}, "never must hold texts"),
@@ -81,7 +81,7 @@ def test_no_json_passes_for_the_front_ends_spans(anything):
 @pytest.mark.parametrize(("starts", "message"), [([0, 5], "overlap"), ([0, 9, 18], "limit is 2")])
 def test_floors_beyond_the_kernel(starts, message):
     with pytest.raises(ValueError, match=message):
-        biases.rows_of([TokenSpan(range(i, i + 9), HeadFloor()) for i in starts], 40, None)
+        biases.rows_of([TokenSpan(range(i, i + 9), HeadFloor()) for i in starts], 40)
 
 
 def test_another_version_of_vllm_is_refused(lapa2, monkeypatch):

@@ -8,6 +8,7 @@ from support.tape import Tape
 
 from lapa2_ext import Constant, HeadFloor, LengthAware, RuleGain
 from lapa2_ext.attention.attend import attend
+from lapa2_ext.attention.formula import Column
 from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.attention.rotation import Frequencies, Rotation
 from lapa2_ext.attention.table import SpanTable
@@ -60,9 +61,9 @@ class Batch:
 
     def plan(self, order, lengths, counts):
         self.now = [*zip(order, lengths, counts, strict=True)]
-        rows = np.zeros((4, biases.MAX_SPANS, len(biases.Column)), np.float32)
+        rows = np.zeros((4, biases.MAX_SPANS, len(Column)), np.float32)
         for row, (request, _, _) in enumerate(self.now):
-            rows[row, : len(REQUESTS[request])] = biases.rows_of(REQUESTS[request], PROMPT, None)
+            rows[row, : len(REQUESTS[request])] = biases.rows_of(REQUESTS[request], PROMPT)
         self.kv_len.copy_(torch.tensor(lengths))
         positions = [p for _, end, count in self.now for p in range(end - count, end)]
         positions = self.kv_len.new_tensor(positions + [0] * (len(self.q) - len(positions)))
@@ -133,7 +134,7 @@ def test_a_captured_step_follows_the_batch(device, queries):
 
 def test_a_blocks_hash_covers_what_acts_on_it():
     def acting(end, spans=REQUESTS[1], prompt=PROMPT):
-        return biases.acting_before(biases.rows_of(spans, prompt, None), end)
+        return biases.acting_before(biases.rows_of(spans, prompt), end)
 
     assert not acting(3) and acting(4)  # position 3 is the first biased query
     assert acting(39, prompt=40) == acting(39, prompt=50)

@@ -218,7 +218,7 @@ def test_nan_and_other_endpoints_are_refused_and_disturb_nothing(client, served)
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_route_takes_the_internal_spans_from_a_client(client, served, stream):
-    own = payload.Payload(biases.rows_of(FORGED, 0, None), [], [])
+    own = payload.Payload(biases.rows_of(FORGED, 0), [], [])
     forged = {payload.KEY: payload.encode({"": own}).decode()}
     common = {"model": "tiny", "stream": stream, "max_tokens": 1, "vllm_xargs": forged}
     sampling = {"max_tokens": 1, "extra_args": forged}

@@ -1,7 +1,6 @@
 """The figures of `lapa2 compare`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 from lapa2_ext.evaluation import rules
-from lapa2_ext.evaluation.shares import predicted_share
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    alpha: float | None  # if the paper predicts its share
-    lengths: list[int]
-    shares: list[float]
-    size: float
-    figures: dict[str, Any]  # of `evaluate`
+from lapa2_ext.evaluation.shares import Run, predicted_share
 
 
 def draw(runs: Sequence[Run], title: str, path: Path) -> None:

@@ -1,16 +1,14 @@
-"""What several commands need. It imports torch only when a model loads."""
+"""The files and models that the flags name. It imports torch only when a model loads."""
 
 import importlib.util
 import reprlib
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
+from lapa2_ext.cli.flags import DType
 from lapa2_ext.jobs import processes
-from lapa2_ext.records.columns import Columns, plain
+from lapa2_ext.records.columns import ROW_SETTINGS, Columns, plain
 from lapa2_ext.records.outputs import Input, require_writable
 from lapa2_ext.records.reader import Format, Records
 from lapa2_ext.records.source import STANDARD_INPUT, Record
@@ -19,54 +17,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from lapa2_ext.summarization.summarizer import Summarizer
-
-DEFAULT_MODEL = "openai-community/gpt2"
-DEFAULT_CHAT_MODEL = "ibm-granite/granite-4.0-350m"
-
-
-class DType(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    float16 = "float16"
-    bfloat16 = "bfloat16"
-
-
-DTypeOption = Annotated[
-    DType, Option(help="The precision. auto is float32 on a CPU, else the checkpoint's.")
-]
-DeviceOption = Annotated[str, Option(help="Where the model runs: cpu, cuda, cuda:1 and so on.")]
-ModelOption = Annotated[
-    str | None,
-    Option(
-        help=f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}; "
-        f"for chats, {DEFAULT_CHAT_MODEL}]"
-    ),
-]
-OverwriteOption = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
-OutputOption = Annotated[
-    Path | None, Option(help="Write the results here: as .csv or .tsv, or else as JSON Lines.")
-]
-ResumeOption = Annotated[bool, Option("--resume", help="Go on where --output ends.")]
-PromptOption = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="A text to continue. Repeatable.")
-]
-InputOption = Annotated[
-    Path | None,
-    Option("--input", help="Prompts or chats in JSON Lines, JSON, CSV, TSV or text; - is stdin."),
-]
-FormatOption = Annotated[
-    Format | None,
-    Option(
-        "--format", help="The input's format; csv covers TSV.  [default: by its name and content]"
-    ),
-]
-EncodingOption = Annotated[
-    str | None,
-    Option(help="The input's encoding, such as cp1252.  [default: UTF-8, -16 or -32]"),
-]
-PromptColumnOption = Annotated[str, Option(help="The input's column with the prompts.")]
-TextColumnOption = Annotated[str, Option(help="The input's column with the texts.")]
-ArticleColumnOption = Annotated[str, Option(help="The input's column with the documents.")]
 
 ALIASES = {"article": ("document", "text"), "summary": ("highlights",)}
 
@@ -93,7 +43,7 @@ def prompt_records(
 ) -> Records | list[Record]:
     """`own` names further columns that are not passed through."""
     if path is not None and not prompts:
-        optional = ("prefix", "system", "alpha", "messages", "spans", "boost", *own)
+        optional = (*ROW_SETTINGS, *own)
         column = "prompt" if plain(column) == "messages" else column
         stand_in = "messages" if plain(column) == "prompt" else None
         records = read(
@@ -134,12 +84,22 @@ def quieten_loading() -> None:
 
 
 def load_model(
-    name: str, device: str, dtype: DType
+    name: str, device: str, dtype: DType, heads: Path | None = None
 ) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
+    from lapa2_ext.hf.head_files import heads_for
     from lapa2_ext.hf.loading import choose_device, load
 
     quieten_loading()
-    return load(name, choose_device(device), dtype.value)
+    model, tokenizer = load(name, choose_device(device), dtype.value)
+    heads_for(model, heads)  # raises if they are another model's
+    return model, tokenizer
+
+
+def training_dtype(device: str, mixed_precision: bool | None) -> DType:
+    from lapa2_ext.hf.loading import choose_device, has_bfloat16
+
+    is_mixed = has_bfloat16(choose_device(device)) if mixed_precision is None else mixed_precision
+    return DType.bfloat16 if is_mixed else DType.float32
 
 
 def load_summarizer(name: str, device: str, dtype: DType) -> "Summarizer":
