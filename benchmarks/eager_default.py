@@ -33,10 +33,10 @@ def terms(chat: Chat, prompt: int, position: int, depth: float) -> list[tuple[ra
     dilution = 0.25 * math.log(min((position + 1) / len(chat.rule), 16))
     found = [(chat.rule, 0.0, dilution + 0.5 * (opens and depth < 0.65))]
     if in_reply and depth >= 0.65:
-        found += [(chat.history, 0.0, 0.6), (chat.question, 0.4, 0.0)]
+        found += [(chat.history, 1.0, 0.2), (chat.question, 0.4, 0.0)]
     elif in_reply and depth >= 0.25:
-        damping = -1.2 if opens else -0.6
-        found += [(chat.history, damping, damping), (chat.question, 0.4, 0.0)]
+        bias, log_gain = (-0.8, -1.6) if opens else (-0.4, -0.8)
+        found += [(chat.history, bias, log_gain), (chat.question, 0.4, 0.0)]
     return found
 
 

@@ -14,8 +14,8 @@ MOST_BOOST = 8.0  # far beyond any use. Past it, a gain could overflow a 16-bit 
 # Each gain is given by its logarithm.
 _DILUTION_POWER, _MOST_DILUTION = 0.25, 16  # a rule's gain is (length / size) to this power
 _OPENING_GAIN = 0.5  # more for the first token, which sets the language, the case and the persona
-_DAMPING = 0.6  # off the bias and the gain of earlier turns, where their manner would be copied
-_RECALL_GAIN = 0.6  # for earlier turns, where their facts are copied
+_DAMPING_BIAS, _DAMPING_GAIN = -0.4, -0.8  # on earlier turns, where their manner would be copied
+_RECALL_BIAS, _RECALL_GAIN = 1.0, 0.2  # on earlier turns, where their facts are copied
 _QUESTION_BIAS = 0.4  # so that the reply stays on the question
 
 
@@ -65,13 +65,17 @@ def biases_and_gains(
 
     diluted = _DILUTION_POWER * rule * (length / size).clamp(1, _MOST_DILUTION).log()
     pressed = diluted + _OPENING_GAIN * rule * (opens & (distance > 0))
-    damped = -_DAMPING * history * in_reply * (1 + opens)
-    recalled = _RECALL_GAIN * history * in_reply
+    recalled = history * in_reply
+    damped = recalled * (1 + opens)
     asked = _QUESTION_BIAS * question * in_reply
 
-    biases = torch.stack([torch.zeros_like(asked), asked + damped, asked])
-    log_gains = torch.stack([pressed, pressed + damped, diluted + recalled])
-    return biases, log_gains.exp()
+    biases = (
+        torch.zeros_like(asked),
+        asked + _DAMPING_BIAS * damped,
+        asked + _RECALL_BIAS * recalled,
+    )
+    log_gains = pressed, pressed + _DAMPING_GAIN * damped, diluted + _RECALL_GAIN * recalled
+    return torch.stack(biases), torch.stack(log_gains).exp()
 
 
 def nearer_by(boost: Tensor, distance: Tensor) -> Tensor:
