@@ -18,7 +18,6 @@ class Columns:
     optional: Sequence[str] = ()
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of required names
     stand_in: str | None = None  # an optional column, with which none is required
-    are_results: bool = False  # a program wrote the rows, so a short last one was cut
 
     def missing(self, names: Sequence[str]) -> str | None:
         if self.stand_in and self._found(self.stand_in, names):

@@ -64,11 +64,8 @@ class Records:
             return Format.csv
         if self._whole and suffix and not (header and header.line == line and header.names[1:]):
             return Format.text  # a document may have a line that says "Article"
-        if header and header.line == line:
-            if header.names[1:] and (header.spaced or not tables.fits(self._source, header)):
-                self._source.doubt(
-                    line, "read as a table's header; if it is not, give --format text"
-                )
+        is_first = header and header.line == line and not header.spaced  # as prose would be
+        if header and is_first and (not header.names[1:] or tables.fits(self._source, header)):
             return Format.csv
         if header and len(header.names) > 1:
             raise self._source.error(

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,10 +65,8 @@ class Source:
         with os.fdopen(sys.stdin.fileno(), "rb", closefd=False) if piped else path.open("rb") as f:
             line_bytes = 0
             while line_bytes <= _MAX_LINE_BYTES and (chunk := f.read(_PIECE)):
-                self._copy.write(chunk)
+                self._keep(chunk)
                 line_bytes = 0 if b"\n" in chunk or b"\r" in chunk else line_bytes + len(chunk)
-        self._copy.flush()
-        self._doubted = False
         self._copy.seek(0)
         head = self._copy.read(16)
         for signature, kind in _PACKED.items():
@@ -79,11 +76,17 @@ class Source:
         if line_bytes > _MAX_LINE_BYTES:
             raise self.too_large(sum(piece.endswith("\n") for piece in self.pieces()) + 1)
 
-    def doubt(self, line: int, cause: str) -> None:
-        """Warns of the first line that could be read in another way."""
-        if not self._doubted:
-            self._doubted = True
-            warnings.warn(f"{self.place(line)}: {cause}", stacklevel=1)
+    def _keep(self, chunk: bytes) -> None:
+        try:
+            self._copy.write(chunk)
+            self._copy.flush()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._copy.close()
+            raise RuntimeError(
+                f"cannot copy {self.name} to the temporary folder {tempfile.gettempdir()}: "
+                f"{error.strerror}; TMPDIR chooses another"
+            ) from error
 
     def error(self, line: int, cause: str) -> ValueError:
         return ValueError(f"{self.place(line)}: {cause}")

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # for one column, where a comma is part of the text
 _TITLE_LINES = 50  # at most
 _QUOTING = "a text that holds {!r} or a line break needs double quotes"
+_CUT = "so the row seems to be cut off; complete it or remove it"
 
 
 class Header(NamedTuple):
@@ -76,11 +78,11 @@ def read(source: Source, columns: Columns) -> Iterator[Record]:
         return
     with blaming(source.place(header.line)):
         names = columns.renamed([x or f"column_{i}" for i, x in enumerate(header.names, start=1)])
-    _doubt_header(source, header, headers[1:])
+    _require_clear_header(source, header, headers[1:])
     present = [name for name in columns.required if name in names] or [str(columns.stand_in)]
     needed, is_ours = 1 + max(map(names.index, present)), "format_version" in names
     # Programs write TSV with no quoting, and spreadsheets with it.
-    quoted = header.delimiter != "\t" or is_ours or _is_well_quoted(source, header)
+    quoted = header.delimiter != "\t" or is_ours or _is_quoted(source, header)
     spills = _Spills(source, header, needed)
     for row in _rows(source, header, quoted):
         line, cells, stripped = row.line, row.cells, [cell.strip() for cell in row.cells]
@@ -88,10 +90,7 @@ def read(source: Source, columns: Columns) -> Iterator[Record]:
             continue
         count = f"{len(cells)} cells under a header of {len(names)}"
         if len(cells) < len(names) and (is_ours or not row.last_line.endswith("\n")):
-            cut = f"{count}, so the row seems to be cut off; complete it or remove it"
-            if is_ours or columns.are_results:
-                raise source.error(line, cut)
-            source.doubt(line, cut)
+            raise source.error(line, f"{count}, {_CUT}")
         if len(cells) < needed or any(stripped[len(names) :]):
             raise source.error(line, f"{count}; {_QUOTING.format(header.delimiter)}")
         if not is_ours:
@@ -109,28 +108,44 @@ class _Spills:
         self._fewest, self._suspect = len(header.names), _Row(0, [], "")
 
     def check(self, row: _Row) -> None:
-        delimiter, rest = self._header.delimiter, row.cells[self._after :]
-        is_bare = delimiter in ",;" and row.cells[self._after - 1] + delimiter in row.last_line
-        if is_bare and any(map(str.strip, rest)):
-            self._suspect = max(self._suspect, row, key=lambda x: len(x.cells))
+        delimiter, (text, *rest) = self._header.delimiter, row.cells[self._after - 1 :]
+        if delimiter in ",;" and text + delimiter in row.last_line and any(map(str.strip, rest)):
             if rest[0].startswith(" ") or not self._header.names[self._after]:
-                self._doubt(row)
+                raise self._error(row)
+            if self._header.spaced or re.fullmatch(r"\d\d", text[-1:] + rest[0][:1]):
+                self._suspect = max(self._suspect, row, key=lambda x: len(x.cells))
         self._fewest = min(self._fewest, len(row.cells))
         if len(self._suspect.cells) > self._fewest:
-            self._doubt(self._suspect)
+            raise self._error(self._suspect)
 
-    def _doubt(self, row: _Row) -> None:
+    def _error(self, row: _Row) -> ValueError:
         name, advice = self._header.names[self._after - 1], _QUOTING.format(self._header.delimiter)
-        self._source.doubt(row.line, f"the {name} may go on in the next cell; {advice}")
+        return self._source.error(row.line, f"the {name} may go on in the next cell; {advice}")
 
 
-def _doubt_header(source: Source, header: Header, rivals: list[Header]) -> None:
-    above = [line for line in itertools.islice(source.lines(), header.line - 1) if line.strip()]
-    if rivals:
-        source.doubt(rivals[0].line, f"this could be the header, but line {header.line} is taken")
-    elif above and header.spaced:  # as in prose
-        source.doubt(
-            header.line, "this is taken for the header, and the lines above it are left out"
+def _require_clear_header(source: Source, header: Header, rivals: list[Header]) -> None:
+    """The lines above it are left out, so they must be a title and no records."""
+    lines = [*itertools.islice(source.lines(), header.line + 1), ""]
+    above, below = lines[: header.line - 1], lines[header.line]
+    if not any(line.strip() and not line.startswith("sep=") for line in above) and not rivals:
+        return
+    cells = _names(above[-1], header.delimiter) if above else []
+    if rivals and (header.spaced or rivals[0].spaced or not fits(source, header)):
+        raise source.error(
+            max(header.line, rivals[0].line),
+            f"this or line {min(header.line, rivals[0].line)} could be the header; remove the "
+            "title, or put this line in double quotes if it is a text",
+        )
+    if len(header.names) == 1:
+        is_clear = not any(cells) and bool(below.strip())
+    else:
+        is_record = len(cells) == len(header.names) and all(cells) and ", " not in above[-1]
+        is_clear = not is_record and (not header.spaced or fits(source, header))
+    if not is_clear:
+        raise source.error(
+            header.line,
+            "this could be the header, or a record like the lines above it; remove those if they "
+            "are a title, or give --format text",
         )
 
 
@@ -141,13 +156,24 @@ def _likeliest_header(source: Source) -> Header | None:
     )
 
 
-def _is_well_quoted(source: Source, header: Header) -> bool:
+def _is_quoted(source: Source, header: Header) -> bool:
+    """Raises if a TSV file makes sense both with and without quoting, or was cut within quotes."""
     try:
-        for _ in _rows(source, header, quoted=True):
-            pass
-    except ValueError:
+        for row in _rows(source, header, quoted=True):
+            lines = "\t".join(row.cells).split("\n")
+            if lines[1:] and {x.count("\t") + 1 for x in lines} == {len(header.names)}:
+                break
+        else:
+            return True
+    except _Unclosed as error:
+        if error.is_cut:
+            raise
         return False
-    return True
+    raise source.error(row.line, "a quoted cell seems to hold further rows; save the table as CSV")
+
+
+class _Unclosed(ValueError):
+    is_cut = False  # the file ends within the cell, and within a line
 
 
 def _rows(source: Source, header: Header, quoted: bool) -> Iterator[_Row]:
@@ -171,7 +197,9 @@ def _rows(source: Source, header: Header, quoted: bool) -> Iterator[_Row]:
         for cells in rows:
             yield _Row(first, cells, line)
             first, size = header.line + rows.line_num + 1, 0
-    except csv.Error:
-        raise source.error(
-            first, 'a quoted cell does not end properly; within one, write each " twice'
-        ) from None
+    except csv.Error as cause:
+        is_cut = "end of data" in str(cause) and not line.endswith("\n")
+        advice = _CUT if is_cut else 'and within one, each " must be written twice'
+        error = _Unclosed(f"{source.place(first)}: a quoted cell does not end properly, {advice}")
+        error.is_cut = is_cut
+        raise error from None

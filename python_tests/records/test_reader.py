@@ -14,8 +14,6 @@ from lapa2_ext.records import json_records, reader, source, tables
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Records
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* could be the header")
-
 PROMPTS = Columns({"prompt": "prompt"}, ("prefix",))
 CLEAN = [{"id": "007", "prompt": "Café, “nice”"}, {"id": "1.10", "prompt": 'Two\n"lines"'}]
 CSV = 'id,prompt\n007,"Café, “nice”"\n1.10,"Two\n""lines"""\n'
@@ -60,6 +58,10 @@ def test_every_form_gives_the_clean_records(tmp_path, name):
         ("a.csv", 'prompt\nOne, two; three\n"A ""b"""\n', ["One, two; three", 'A "b"']),
         ("a.tsv", 'id\tprompt\n1\t"Go," he\n2\t"and\n', ['"Go," he', '"and']),
         ("a.json", '["One", "Two"]', ["One", "Two"]),
+        ("a.csv", "Our prompts\n\nprompt\nOne\nTwo", ["One", "Two"]),
+        ("a.csv", "Export, March\nid,prompt\n1,One\n", ["One"]),
+        ("a.csv", "Export\n\nid, prompt\n1, One\n", ["One"]),
+        ("a.csv", "prompt,prefix\nOne,Sad:\nTwo\n", ["One", "Two"]),
     ],
 )
 def test_texts_stay_whole(tmp_path, name, content, prompts):
@@ -90,18 +92,22 @@ def test_an_older_encoding_is_refused_until_it_is_named(tmp_path, text, encoding
         ("a.csv", "prompt,\nAll 1,000 ships\n", 2),
         ("a.csv", "prompt; note\nIt rained; we left\nThe movie\n", 2),
         ("a.csv", "prompt,note\nA ship,x\nThe mov", 3),
+        ("a.csv", "prompt,note\nAll 1,000 ships\nThe movie\n", 2),
+        ("a.csv", "The first\nThe second\nprompt\nThe last\n", 3),
+        ("a.csv", "1,The first\nid,prompt\n2,The last\n", 2),
+        ("a.tsv", 'id\tprompt\n1\t"A ""b"""\n2\t"The mov', 3),
+        ("a.tsv", 'id\tprompt\n1\t"Go\n2\tand stop"\n', 2),
     ],
 )
-def test_a_line_with_two_readings_is_named_once(tmp_path, recwarn, name, content, line):
-    read(tmp_path, name, content)
-    (warning,) = recwarn
-    assert f"line {line}:" in str(warning.message)
+def test_a_line_with_two_readings_stops_the_job(tmp_path, name, content, line):
+    with pytest.raises(ValueError, match=f"line {line}:"):
+        read(tmp_path, name, content)
 
 
-@pytest.mark.parametrize("name", sorted(FORMS.keys() - {"title.csv"}))
-def test_a_clear_file_gets_no_warning(tmp_path, recwarn, name):
-    read(tmp_path, name, FORMS[name])
-    assert not recwarn
+def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(source.tempfile, "TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: PTH123, SIM115
+    with pytest.raises(RuntimeError, match=r"a\.txt to the temporary folder .* No space"):
+        read(tmp_path, "a.txt", "One")
 
 
 @pytest.mark.parametrize(
