@@ -171,7 +171,7 @@ class SpanTable:
         for index, schedule in schedules:
             own = boost * (self.schedule[:, None] == index)
             if schedule.has_own_bias:
-                found = schedule.bias(length, size).float() * own
+                found = (own * schedule.bias(length, size)).float()
                 bias = found.where(own != 0, 0 if bias is None else bias)
             if schedule.is_closed_loop:
                 loops.append(ClosedLoop(schedule, *map(as_rows, (length, size, own, own != 0))))

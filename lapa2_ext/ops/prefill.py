@@ -165,6 +165,9 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
             Options(x.scale, x.softcap, x.sinks),
             gains=gains,
         )
+    # Flash attention has a finite bias for -inf, so it attends to hidden keys if it sees no others.
+    is_blind = (share * bias.isneginf()).sum(dim=3, keepdim=True) > 0.5
+    out, share = (part.masked_fill(is_blind, 0) for part in (out, share))
     return out.to(x.q.dtype).contiguous(), share[..., : None if x.return_share else 0].contiguous()
 
 

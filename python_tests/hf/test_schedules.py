@@ -24,6 +24,7 @@ from lapa2_ext import (
     Schedule,
     ShareFloor,
     generate,
+    score,
     steer,
 )
 from lapa2_ext.engine.replay import HostSyncs
@@ -253,3 +254,16 @@ def test_a_model_spread_over_devices_is_steered_on_each(tmp_path, places):
     spread = type(model).from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path)
     for logits, new, prompt in from_text(spread, schedule=FLOOR):
         assert_follows(model, floor_rule(0.6), logits.cpu(), new, prompt)
+
+
+def test_a_schedule_may_return_a_number():
+    class Steady(Schedule):
+        def bias(self, length, size):
+            return 1.0
+
+    model, options = tiny("llama"), {"prefix": "5 6"}
+    one, other = (
+        score(model, number_tokenizer(), "7 8", "9 10 11", schedule=x, **options)[0].logprob
+        for x in (Steady(), Constant(1.0))
+    )
+    assert one == pytest.approx(other)

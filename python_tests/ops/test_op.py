@@ -135,3 +135,13 @@ def test_the_gradient_of_a_paged_cache_lands_in_its_blocks():
 def test_a_forced_backend_never_falls_back():
     with pytest.raises(RuntimeError, match="backend='cuda' cannot run: the tensors are on cpu"):
         biased_attention(**make_inputs(), backend="cuda")
+
+
+def test_a_bias_of_minus_infinity_hides_its_span_from_a_prefill_too():
+    q, k, v = torch.randn(3, 1, 1, 17, 8, generator=torch.Generator().manual_seed(0))
+    hidden = {"spans": torch.tensor([[[0, 4]]]).int(), "bias": torch.tensor([[-torch.inf]])}
+    out, share = biased_attention(q, k, v, **hidden, return_share=True)
+    assert not out[:, :, :4].any() and not share.any()
+    rest = (x[:, :, 4:] for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*rest, is_causal=True)
+    torch.testing.assert_close(out[:, :, 4:], expected)
