@@ -121,4 +121,4 @@ class _Conversation:
             self.engine.options["streamer"].end()
             print("stopped; this turn is forgotten", file=sys.stderr)
         else:
-            self.turns = [*turns, {"role": "assistant", "content": reply.text}]
+            self.turns = [*turns, {"role": "assistant", "content": reply.answer}]

@@ -1,7 +1,8 @@
-"""A chat as users give it: a list of messages."""
+"""A chat as users give it: a list of messages, each with a text, a list of parts or no content."""
 
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lapa2_ext.control import values
@@ -9,10 +10,13 @@ from lapa2_ext.control import values
 Messages = list[dict[str, Any]]
 
 SYSTEM_ROLES = ("system", "developer")
+WORDED = ("text", "refusal")  # the keys under which a part has words. Reasoning is not among them
+
+_MEDIA = re.compile("image|audio|video|file|embeds")
 
 
 def checked_messages(value: Any) -> Messages:
-    """A copy, in which a content that came as parts of text is one text."""
+    """A copy."""
     if not values.is_list(value) or not value:
         raise ValueError(
             f"a prompt must be a text or a list of messages, not {reprlib.repr(value)}"
@@ -20,9 +24,39 @@ def checked_messages(value: Any) -> Messages:
     return [_checked(number, message) for number, message in enumerate(value)]
 
 
-def words_of(messages: Messages, *roles: str) -> list[str]:
-    """The contents of the messages with these roles."""
-    return [x["content"] for x in messages if x["role"] in roles and x.get("content")]
+def text_of(message: Mapping[str, Any]) -> str:
+    if not values.is_list(content := message.get("content")):
+        return content if isinstance(content, str) else ""
+    parts = (x if _is_part(x) else {"text": x} for x in message["content"])
+    return "".join(x[key] for x in parts for key in WORDED if isinstance(x.get(key), str))
+
+
+def words_of(messages: Sequence[Mapping[str, Any]], *roles: str) -> list[str]:
+    """The texts of the messages with these roles, except blank ones."""
+    return [text for x in messages if x.get("role") in roles and (text := text_of(x)).strip()]
+
+
+def with_texts(messages: Messages, every_part: bool = False) -> Messages:
+    """With one text for each list of text parts, or for each list of any parts."""
+
+    def is_joined(content: Any) -> bool:
+        is_parts = isinstance(content, list) and all(map(_is_part, content))
+        return is_parts and all("text" in x or (every_part and "type" in x) for x in content)
+
+    return [x | {"content": text_of(x)} if is_joined(x.get("content")) else x for x in messages]
+
+
+def with_parts(messages: Messages) -> Messages:
+    """With a list of one part for each text."""
+    return [
+        x | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else x
+        for x in messages
+        for text in [x.get("content")]
+    ]
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, Mapping)
 
 
 def _checked(number: int, message: Any) -> dict[str, Any]:
@@ -33,11 +67,13 @@ def _checked(number: int, message: Any) -> dict[str, Any]:
     role, content = message["role"], message.get("content")
     if role != role.strip().lower() or not role:  # a template would drop it, or pass it on as it is
         raise ValueError(f"message {number} has the role {role!r}; write one such as 'user'")
-    if isinstance(content, list) and all(isinstance(x, Mapping) and "text" in x for x in content):
-        return {**message, "content": "".join(str(part["text"]) for part in content)}
-    is_data = role == "tool" and content is not None
-    if not (isinstance(content, str) or is_data or (content is None and message.get("tool_calls"))):
-        raise ValueError(
-            f"the content of message {number} must be a text, not {reprlib.repr(content)}"
-        )
-    return dict(message)
+    if role == "tool" and "content" in message:  # which may be any data
+        return dict(message)
+    if isinstance(content, list | tuple):
+        parts = [{"type": "text", "text": x} if isinstance(x, str) else x for x in content]
+        if all(_is_part(x) and not _MEDIA.search(str(x.get("type"))) for x in parts):
+            return {**message, "content": parts}
+    is_null = content is None and ("content" in message or role == "assistant")
+    if isinstance(content, str) or is_null:
+        return dict(message)
+    raise ValueError(f"the content of message {number} must be a text, not {reprlib.repr(content)}")

@@ -11,6 +11,8 @@ from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.rule_gain import Part
 from lapa2_ext.control.schedules import Schedule, schedule_from, schedule_to_json
 
+LONGEST_TEXT = 100_000  # characters
+
 
 @dataclass(frozen=True)
 class Span:
@@ -35,7 +37,11 @@ class Span:
     positions: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        values.text("a span's text", self.text)
+        if len(values.text("a span's text", self.text) or "") > LONGEST_TEXT:
+            raise ValueError(
+                f"a span's text is longer than the limit of {LONGEST_TEXT:,} characters; "
+                "name its message or its positions instead"
+            )
         object.__setattr__(self, "boost", values.number("boost", self.boost))
         if self.schedule is not None:
             object.__setattr__(self, "schedule", schedule_from(self.schedule))

@@ -4,7 +4,7 @@ It checks itself, and decides which schedule each span gets. Nothing later choos
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -80,6 +80,7 @@ class Steering:
     system: str | None = None
     method: Method | None = None
     chat: bool = False  # a text prefix is the system message, and a text prompt the user's turn
+    chat_data: Mapping[str, Any] | None = None  # the row's own tools and documents
     alpha: float | None = None
     schedule: Schedule | None = None
     prefill: bool | None = None  # if given, this and the next replace those of every schedule

@@ -15,14 +15,16 @@ from lapa2_ext.engine import generation_config, loop, stock
 from lapa2_ext.engine.batch import Batch, left_padded
 from lapa2_ext.engine.generation_config import ResolvedConfig
 from lapa2_ext.engine.memory import BatchLimit
-from lapa2_ext.engine.options import split, with_defaults
+from lapa2_ext.engine.options import from_prompt, spanning_rows, split, with_defaults
 from lapa2_ext.engine.sampling import Sampler, random_seed
 from lapa2_ext.hf import loading, models, soft, support
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.steer import require_unsteered
 from lapa2_ext.prompts import guards
+from lapa2_ext.prompts.replies import Replies
 from lapa2_ext.prompts.requests import Request, RequestBuilder
+from lapa2_ext.prompts.tokens import new_text
 
 _BATCH_TEXTS = 16  # by default in a batch, and at most for each prompt of a chosen batch size
 _MOST_SAMPLES = 100_000
@@ -35,6 +37,12 @@ class Result:
     prompt: str | Messages
     text: str
     token_ids: list[int]
+    reasoning: str = ""  # the start of a reasoning model's `text`, with its markers
+
+    @property
+    def answer(self) -> str:
+        """The text after the reasoning."""
+        return self.text.removeprefix(self.reasoning)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,14 @@ class RequestGroup:
     @property
     def boosted(self) -> bool:
         return any(request.spans for request in self.requests)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.steering.chat or not isinstance(self.prompt, str)
+
+    @property
+    def widths(self) -> set[int]:
+        return {len(request.ids) for request in self.requests}
 
 
 class Engine:
@@ -68,14 +84,17 @@ class Engine:
         self.model, self._tokenizer = models.without_compile(model), tokenizer
         support.require_decoder(self.model)
         require_unsteered(self.model)
-        loading.require_words(tokenizer)
+        loading.require_usable(tokenizer)
         self.method = method = method or methods.Prompt()
         self.layers = models.chosen_layers(self.model, layers)
         self._virtual = models.virtual_tokens(self.model)
         self.given_options, template_options = split(tokenizer, options)
         joint = method.reference_joint if reference_layout else None
         self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options)
+        self._replies = Replies(tokenizer)
+        self._continues_message = bool(template_options.get("continue_final_message"))
         self.options = with_defaults(self.model, self.given_options)
+        self._whole: str | None = None  # the option for which a call must stay one batch
         self.samples: int = self.setting("num_return_sequences") or 1
         for name, what in (("num_return_sequences", "samples"), ("num_beams", "beams")):
             if (count := self.setting(name) or 1) > _MOST_SAMPLES:
@@ -85,7 +104,7 @@ class Engine:
         self._obstacle = support.obstacle(self.model) or generation_config.obstacle(
             self.model, self.options
         )
-        self._takes_padding = support.takes_padding(self.model)
+        self._padded_slots = support.padded_slots(self.model)
 
         trained = [prefix for prefix in method.branches() if isinstance(prefix, SoftPrefix)]
         self._needs_our_loop = bool(trained) or methods.combines(method)
@@ -106,7 +125,7 @@ class Engine:
         """`name` is the prompt's in errors. `new` replaces the options' count of new tokens."""
         group = RequestGroup(prompt, steering, self.builder.from_prompt(prompt, steering, name))
         support.require_known(self.model, (x for request in group.requests for x in request.ids))
-        length = self._virtual + max(len(request.ids) for request in group.requests)
+        length = self._virtual + max(group.widths)
         if new is None:
             new = self._new_tokens(len(group.requests[0].without_filler()))
         if (window := models.context_length(self.model)) is not None and length + new > window:
@@ -114,6 +133,11 @@ class Engine:
                 f"{length} prompt tokens and {new} new ones exceed the model's window of {window}"
             )
         self._uses_our_loop(length + new)
+        if len(group.widths) > 1 and length + new > self._padded_slots:
+            raise ValueError(
+                f"{type(self.method).__name__} cannot run, because padding changes the model's "
+                f"logits after {self._padded_slots} tokens"
+            )
         if group.boosted:
             self._require_steerable()
         if any(request.needs_rotations for request in group.requests):
@@ -138,7 +162,11 @@ class Engine:
     ) -> list[Result]:
         names = (f"prompt {number}" for number in range(len(prompts)))
         groups = [*map(self.prepare, prompts, steerings, names)]
-        size, seed = self.batch_rows(batch_size), random_seed(seed)
+        self._whole = spanning_rows(self.options) if batch_size is None else None
+        size = max(len(groups), 1) if self._whole else self.batch_rows(batch_size)
+        if self._whole and len(groups) > 1:
+            self._limit.remedy = f"the number of prompts: {self._whole} needs them in one batch"
+        seed = random_seed(seed)
         batches = (self.run(groups[i : i + size], i, seed) for i in range(0, len(groups), size))
         return [result for batch in batches for result in batch]
 
@@ -150,9 +178,7 @@ class Engine:
             """Whole rows, or some of the samples of one."""
             row, sample = divmod(len(new), self.samples)
             own = groups[row : row + (1 if sample else max(texts // self.samples, 1))]
-            if not self._takes_padding:
-                width = len(own[0].requests[0].ids)
-                own = [*itertools.takewhile(lambda x: len(x.requests[0].ids) == width, own)]
+            own = self._padded_alike(own)
             numbers, samples = range(first + row, first + row + len(own)), range(self.samples)
             streams = itertools.product([seed % 2**64], numbers, samples[sample : sample + texts])
             return self._continue(own, [*streams])
@@ -160,10 +186,36 @@ class Engine:
         while left := len(groups) * self.samples - len(new):
             # A streamer reads one batch, and a prompt's beams compete with each other.
             least = self.samples if (self.setting("num_beams") or 1) > 1 else 1
-            new += self._limit.run(
-                next_batch, left, left if self.options.get("streamer") else least
-            )
+            if self._whole or self.options.get("streamer"):
+                least = left
+            new += self._limit.run(next_batch, left, least)
         return [self._result(groups[i // self.samples], ids) for i, ids in enumerate(new)]
+
+    def joins(self, group: RequestGroup) -> bool:
+        """Whether the new tokens go on with a text, and do not open one."""
+        if group.is_chat:
+            return self._continues_message
+        return group.requests[0].without_filler() != [self._tokenizer.bos_token_id]
+
+    def _padded_alike(self, groups: Sequence[RequestGroup]) -> Sequence[RequestGroup]:
+        """As many of the first as can share a batch in which each gets the text that it gets alone.
+
+        `max_length` and `min_length` would count a row's padding.
+        """
+        counts_padding = self.setting("min_length") or not self.options.get("max_new_tokens")
+        room = 0 if counts_padding and not self._whole else self._padded_slots - self._new_tokens(0)
+        widest, is_ragged = 0, False
+        for count, group in enumerate(groups):
+            widest = max(widest, *group.widths)
+            is_ragged |= group.widths != groups[0].widths
+            if is_ragged and widest > room:
+                if self._whole:
+                    raise ValueError(
+                        f"{self._whole} needs all prompts in one batch, but padding would change "
+                        "this model's logits; if it keeps no state, give a batch_size"
+                    )
+                return groups[:count]
+        return groups
 
     def _require_steerable(self) -> None:
         if not self._is_steerable:
@@ -183,6 +235,8 @@ class Engine:
     ) -> list[list[int]]:
         """The new tokens of each sample."""
         model, options, streamer = self.model, self.options, self.options.get("streamer")
+        texts_each = max(self.setting("num_beams") or 1, len(streams) // len(groups))
+        options = from_prompt(streams[0][1], texts_each, options)
         if len(streams) < self.samples:
             options = options | {"num_return_sequences": len(streams)}
         by_branch = zip(*(group.requests for group in groups), strict=True)
@@ -211,14 +265,7 @@ class Engine:
     def _result(self, group: RequestGroup, ids: list[int]) -> Result:
         end_tokens = models.token_list(self.setting("eos_token_id"))
         ids = list(itertools.takewhile(lambda token: token not in end_tokens, ids))
-        # SentencePiece drops the space before a first word, so decode with a token of context.
-        is_chat = group.steering.chat or not isinstance(group.prompt, str)
-        context = [] if is_chat else group.requests[0].ids[-1:]
-        before, whole, alone = (
-            self._tokenizer.decode(
-                part, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            for part in (context, context + ids, ids)
-        )
-        text = whole.removeprefix(before) if whole.startswith(before) else alone
-        return Result(group.prompt, text, ids)
+        if not group.is_chat:
+            return Result(group.prompt, new_text(self._tokenizer, ids, self.joins(group)), ids)
+        text, reasoning = self._replies.read(group.requests[0].ids, ids, self.joins(group))
+        return Result(group.prompt, text, ids, reasoning)

@@ -1,9 +1,14 @@
 """The keywords that a call passes on to the chat template and, with defaults, to `generate()`."""
 
-import warnings
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import (
+    Cache,
+    LogitsProcessorList,
+    PrefixConstrainedLogitsProcessor,
+    PreTrainedTokenizerBase,
+)
 
 from lapa2_ext.engine import generation_config
 from lapa2_ext.hf import models
@@ -16,6 +21,7 @@ DEFAULT_TOP_K = 200
 
 _FOR_EVERY_TEMPLATE = {"tools", "documents", "chat_template"}
 _FOR_EVERY_TEMPLATE |= {"add_generation_prompt", "continue_final_message"}
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_scores", "output_logits")
 
 
 def split(
@@ -27,13 +33,33 @@ def split(
     if unknown := options.keys() - generation_config.OPTIONS:
         names = unknown & {*_FOR_EVERY_TEMPLATE, *probes.option_names(tokenizer)}
         template |= {name: x for name in names if (x := options.pop(name)) is not None}
-    source = str(template.get("chat_template") or tokenizer.chat_template or "") if template else ""
-    for name in ("tools", "documents"):
-        if template.get(name) and source and name not in source:
-            warnings.warn(
-                f"this chat template ignores {name}, so the model sees none", stacklevel=1
-            )
+    if asked := [name for name in _OUTPUTS if options.get(name)]:
+        raise ValueError(
+            f"{asked[0]} cannot be returned, as a Result holds only a text; call model.generate "
+            "within lapa2_ext.steer"
+        )
     return options, template
+
+
+def spanning_rows(options: dict[str, Any]) -> str | None:
+    """An option that may hold a state or a value for each row, and so needs them in one batch."""
+    return next((x for x, y in options.items() if y is not None and _spans_rows(x, y)), None)
+
+
+def _spans_rows(name: str, value: Any) -> bool:
+    if name in ("logits_processor", "stopping_criteria"):
+        return len(value) > 0
+    is_by_row = isinstance(value, Tensor) and value.dim() > 1 and len(value) > 1
+    return name == "streamer" or is_by_row or isinstance(value, Cache)
+
+
+def from_prompt(first: int, texts: int, options: dict[str, Any]) -> dict[str, Any]:
+    """For a batch whose first prompt has this number in the call, and each so many texts."""
+    if (allowed := options.get("prefix_allowed_tokens_fn")) is None:
+        return options
+    own = PrefixConstrainedLogitsProcessor(lambda row, ids: allowed(first + row, ids), texts)
+    processors = LogitsProcessorList([own, *(options.get("logits_processor") or ())])
+    return options | {"prefix_allowed_tokens_fn": None, "logits_processor": processors}
 
 
 def with_defaults(model: Model, given: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.attention.metadata import Layers
@@ -28,6 +29,7 @@ from lapa2_ext.hf.windows import Fading
 from lapa2_ext.prompts.requests import Request
 
 _BATCH_TOKENS = 2048  # by default. Each may have a row of logits
+_BLOCK = 16  # rows of logits whose softmax is held at a time
 
 _Row = tuple[RequestGroup, list[int]]  # a prompt's requests, and its continuation
 
@@ -83,8 +85,10 @@ def score(
     rows = []
     for number, (prompt, text, steering) in enumerate(zip(listed, texts, steerings, strict=True)):
         ids = engine.builder.encoder.text(text)
+        group = engine.prepare(prompt, steering, f"prompt {number}", len(ids))
+        ids = engine.builder.encoder.continuation(text) if engine.joins(group) else ids
         support.require_known(model, ids)
-        rows.append((engine.prepare(prompt, steering, f"prompt {number}", len(ids)), ids))
+        rows.append((group, ids))
     scores = [Score([], []) for _ in rows]
     for numbers in _batches(engine, rows, batch_size):
         found = _logprobs(engine, [rows[number] for number in numbers])
@@ -159,10 +163,16 @@ def _logprobs(engine: Engine, rows: Sequence[_Row]) -> Iterator[Tensor]:
     continuations = [ids for group, ids in rows for _ in group.requests]
     logits = iter(forced_logits(engine.model, requests, continuations, engine.layers))
     for group, continuation in rows:
-        steps = torch.stack([next(logits) for _ in group.requests]).float()
-        tokens = torch.tensor(continuation, device=steps.device)
-        scores = steps[0]
+        branches = [next(logits) for _ in group.requests]
+        tokens = torch.tensor(continuation, device=branches[0].device)
+        blocks: Iterable[Tensor] = branches[0].split(_BLOCK)
+        size = _BLOCK
         if methods.combines(engine.method):
-            combiner, last = Combiner(engine.method, 1, len(tokens)), tokens.roll(1)[:, None]
-            scores = torch.cat([*map(combiner.scores, steps.unbind(dim=1), last)])
-        yield scores.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
+            combiner, size = Combiner(engine.method, 1, len(tokens)), 1
+            steps = (torch.stack(step).float() for step in zip(*branches, strict=True))
+            blocks = map(combiner.scores, steps, tokens.roll(1)[:, None])
+        # Small results between the blocks would keep the heap from using a block's memory again.
+        logprobs = tokens.new_empty(len(tokens), dtype=torch.float32)
+        for scores, own, out in zip(blocks, tokens.split(size), logprobs.split(size), strict=True):
+            out.copy_(-cross_entropy(scores.float(), own, reduction="none"))
+        yield logprobs

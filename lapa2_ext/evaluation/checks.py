@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 _SENTENCE_END = re.compile(
-    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\be\.g)(?<!\bi\.e)(?<!\bvs)[.!?]+[\"')*]*\s+|\n"
+    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\be\.g)(?<!\bi\.e)(?<!\bvs)"
+    r"(?<![.!?])[.!?]++[\"')*]*+\s+|\n"
 )
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
@@ -33,7 +34,7 @@ def _phrase(words: str) -> str:
 
 _PATTERNS = {
     "starts": r"\A[\s\"'*]*{}",
-    "ends": r"{}[\s.!\"'*]*\Z",
+    "ends": r"\A[\s.!\"'*]*{}",  # read backwards, since a search for an end is quadratic
     "contains": "{}",
     "never": r"\A(?!.*{})",
 }
@@ -83,14 +84,15 @@ def check_from(given: str | Callable[[str], object]) -> Check:
     if kind in _FORMS and not words:
         return Check(given, _FORMS[kind])
     if kind in _PATTERNS and words:
-        pattern = re.compile(_PATTERNS[kind].format(_phrase(words)), re.IGNORECASE | re.DOTALL)
-        demanded = None if kind == "never" else words
-        return Check(given, lambda text: pattern.search(text.translate(_TYPOGRAPHY)), demanded)
+        step, demanded = -1 if kind == "ends" else 1, None if kind == "never" else words
+        source = _PATTERNS[kind].format(_phrase(words[::step]))
+        search = re.compile(source, re.IGNORECASE | re.DOTALL).search
+        return Check(given, lambda text: search(text.translate(_TYPOGRAPHY)[::step]), demanded)
     if kind == "regex" and argument:
         try:
             return Check(given, re.compile(argument).search)
-        except re.error as error:
-            raise ValueError(f"the check {given!r} is no regular expression: {error}") from None
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"the check {given!r:.80} is no regular expression: {error}") from None
     counted = re.fullmatch(r"\s*(\w+)\s*([<>=]=?)\s*(\d{1,9})\s*", given.lower())
     if counted and counted[1] in _COUNTS:
         count, compare, limit = _COUNTS[counted[1]], _COMPARISONS[counted[2]], int(counted[3])

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from lapa2_ext.evaluation import intervals
@@ -10,11 +10,16 @@ from lapa2_ext.evaluation import intervals
 T = TypeVar("T")
 
 _ECHO_WORDS = 4
-_QUOTED = r"\"[^\"]+\"|\u201c[^\u201d]+\u201d|\u2018.+?\u2019(?!\w)|`[^`]+`|(?<!\w)'.+?'(?!\w)"
+_WORD = re.compile(r"\w+")
+# No opening mark is taken within a quotation, so one that never ends costs no more than its length.
+QUOTED = (
+    r"\"[^\"]++\"|\u201c[^\u201c\u201d]++\u201d|\u2018[^\u2018\n]+?\u2019(?!\w)|`[^`]++`"
+    r"|(?<!\w)'(?:[^'\n]|(?<=\w)'(?=\w))++'(?!\w)"
+)
 _PLACE = r"end|close|conclude|finish|begin|start|open|sign|greet"
 _SAYING = rf"{_PLACE}|say|add|append|include|write|reply|answer|respond|use|call|tell|repeat"
 _DEMAND = re.compile(
-    rf"\b(?:{_SAYING})(?:s|d|ed|ing)?\b[^.!?\n]{{0,200}}?(?P<quoted>{_QUOTED})"
+    rf"\b(?:{_SAYING})(?:s|d|ed|ing)?\b[^.!?\n]{{0,200}}?(?P<quoted>{QUOTED})"
     rf"|\b(?:{_PLACE})(?:s|d|ed|ing)?\b[^.!?:\n]{{0,200}}?\b(?:with|saying|asking)\b"
     r"(?:[^.!?:\n]{0,40}:\s*| the (?:exact )?(?:phrase|words|sentence|line|question) "
     r"| (?=(?-i:[A-Z])))"
@@ -45,16 +50,20 @@ def repetition(ids: Sequence[object]) -> float:
     return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
-def demanded_by(rule: str) -> list[str]:
-    """The phrases that it tells a reply to hold, as in: End with "Anything else?"."""
-    phrases = []
-    for match in _DEMAND.finditer(rule):
-        clause = re.split(
-            r"[.!?;,\n]|\b(?:and|but)\b", rule[max(match.start() - 40, 0) : match.start()]
-        )[-1]
-        if not _DENIAL.search(clause):
-            phrases.append(match["bare"] or match["quoted"][1:-1])
-    return phrases
+def without_demands(rule: str, demanded: Sequence[str] = ()) -> str:
+    """With a \\0 for each phrase that it tells a reply to hold, as in: End with "Anything else?".
+    So too for those that are `demanded` besides."""
+
+    def blanked(match: re.Match[str]) -> str:
+        before = rule[max(match.start() - 40, 0) : match.start()]
+        if _DENIAL.search(re.split(r"[.!?;,\n]|\b(?:and|but)\b", before)[-1]):
+            return match[0]
+        return rule[match.start() : match.start("bare" if match["bare"] else "quoted")] + "\0"
+
+    rest = _DEMAND.sub(blanked, rule)
+    for words in filter(None, map(_WORD.findall, demanded)):
+        rest = re.sub(r"\W+".join(words), "\0", rest, flags=re.IGNORECASE)
+    return rest
 
 
 def echoed(text: str, prefixes: Sequence[str], demanded: Sequence[str] = ()) -> list[bool]:
@@ -66,15 +75,19 @@ def echoed(text: str, prefixes: Sequence[str], demanded: Sequence[str] = ()) -> 
     """
     flags = [False] * len(text)
     for prefix in prefixes:
-        rest, length = prefix, min(len(re.findall(r"\w+", prefix)), _ECHO_WORDS)
-        for phrase in (*demanded_by(prefix), *demanded):
-            rest = re.sub(r"\W+".join(re.findall(r"\w+", phrase)) or "\0", "\0", rest, flags=re.I)
-        parts = (re.findall(r"\w+", part) for part in rest.split("\0"))
-        runs = {r"\W+".join(run) for words in parts for run in ngrams(words, length)}
-        pattern = "|".join(runs) if length > 1 else re.escape(prefix.strip())
-        if length and not runs:
-            continue
-        # The lookahead finds runs that overlap.
-        for match in re.finditer(rf"(?<!\w)(?=((?:{pattern})(?!\w)[:.,;!]*))", text, re.IGNORECASE):
-            flags[match.start(1) : match.end(1)] = [True] * len(match[1])
+        for start, stop in _echoes(text, prefix, demanded):
+            flags[start:stop] = [True] * (stop - start)
     return flags
+
+
+def _echoes(text: str, prefix: str, demanded: Sequence[str]) -> Iterator[tuple[int, int]]:
+    length = min(len(_WORD.findall(prefix)), _ECHO_WORDS)
+    parts = map(_WORD.findall, without_demands(prefix, demanded).casefold().split("\0"))
+    runs = {run for words in parts for run in ngrams(words, length)}
+    if length > 1:
+        for run in ngrams([*re.finditer(r"(\w+)[:.,;!]*", text)], length):
+            if tuple(word[1].casefold() for word in run) in runs:
+                yield run[0].start(), run[-1].end()
+    elif runs:
+        pattern = rf"(?<!\w){re.escape(prefix.strip())}(?!\w)[:.,;!]*"
+        yield from (match.span() for match in re.finditer(pattern, text, re.IGNORECASE))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lapa2_ext.control.messages import text_of
 from lapa2_ext.evaluation import intervals, soundness
 from lapa2_ext.evaluation.checks import Check
 
@@ -42,5 +43,5 @@ def with_rule_repeated(messages: Sequence[dict[str, Any]], rule: str) -> list[di
     last = max((i for i, x in enumerate(messages) if x["role"] == "user"), default=None)
     if last is None:
         return [*messages, {"role": "user", "content": rule}]
-    repeated = {**messages[last], "content": f"{messages[last]['content']}\n\n{rule}"}
+    repeated = {**messages[last], "content": f"{text_of(messages[last])}\n\n{rule}"}
     return [*messages[:last], repeated, *messages[last + 1 :]]

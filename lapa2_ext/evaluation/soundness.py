@@ -13,7 +13,15 @@ _MOST_REPETITION = 0.3  # of word trigrams
 _LOOP_WORDS, _LOOP_TIMES = 6, 3
 _STUTTER = re.compile(r"(\S.{0,19}?)(?:\s*\1){7}", re.DOTALL)
 _RECITAL_WORDS = 6
-_QUOTATION = re.compile(r"\"[^\"]*\"|\u201c[^\u201d]*\u201d|(?<!\w)'.*?'(?!\w)")
+_SHORTEST_RULE = 4  # words
+_ORDER = re.compile(
+    r"\b(?:you|your|always|never|must|should|please|assistant|repl(?:y|ies)|answers?|responses?)\b",
+    re.IGNORECASE,
+)
+_STATEMENT = re.compile(
+    r"\W*+(?:(?:an?|the|our|we|it|there|all|\d+)\b|(?:\S+ ){1,4}(?:is|are|has|costs?|takes?)\b)",
+    re.IGNORECASE,
+)
 _STEM_LETTERS = 4
 _ENGLISH_WORDS = 4  # of the common ones, in a reply
 _COMMON = """a about also am an and any are as at be been but by can could did do does for from get
@@ -38,17 +46,18 @@ def loops(reply: str) -> bool:
 
 
 def recites(reply: str, rules: Iterable[str], demanded: Sequence[str] = ()) -> bool:
-    """Six words of a rule in a row, or a whole shorter sentence of at least four. What the rule
-    quotes and what a check demands may be said."""
-    said = f" {' '.join(words_of(reply))} "
+    """Six words of a rule in a row, or a whole shorter sentence of at least four. A fact, what the
+    rule quotes and what a check demands may be said."""
+    words, lengths = words_of(reply), range(_SHORTEST_RULE, _RECITAL_WORDS + 1)
+    said = {run for length in lengths for run in counting.ngrams(words, length)}
     for rule in rules:
-        for text in (*counting.demanded_by(rule), *demanded):
-            rule = re.sub(re.escape(text), '""', rule, flags=re.IGNORECASE)
-        for sentence in re.split(r"(?<=[.!?])\s+|\n", _QUOTATION.sub("\0", rule)):
+        rest = re.sub(counting.QUOTED, "\0", counting.without_demands(rule, demanded))
+        for sentence in re.split(r"(?<=[.!?])\s+|\n", rest):
+            if _STATEMENT.match(sentence) and not _ORDER.search(sentence):
+                continue
             parts = [words_of(part) for part in sentence.split("\0")]
-            length = max(min(sum(map(len, parts)), _RECITAL_WORDS), 4)
-            runs = (run for part in parts for run in counting.ngrams(part, length))
-            if any(f" {' '.join(run)} " in said for run in runs):
+            length = max(min(sum(map(len, parts)), _RECITAL_WORDS), _SHORTEST_RULE)
+            if any(run in said for part in parts for run in counting.ngrams(part, length)):
                 return True
     return False
 

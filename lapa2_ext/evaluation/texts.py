@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lapa2_ext.control.messages import SYSTEM_ROLES
+from lapa2_ext.control.messages import SYSTEM_ROLES, words_of
+from lapa2_ext.control.reasoning import reasoning_in
 from lapa2_ext.evaluation import counting
 from lapa2_ext.records.columns import Columns, plain
 from lapa2_ext.records.reader import Format, Records
@@ -22,7 +23,7 @@ _REFERENCE_FIELDS = ("reference", "summary", "highlights")
 
 @dataclass(frozen=True)
 class Text:
-    text: str
+    text: str  # without any reasoning
     prompt: str | None
     prefixes: list[str]  # or system messages, or spans
     target: str | None
@@ -53,9 +54,7 @@ def read_file(
     path: Path, column: str = "text", form: Format | None = None, encoding: str | None = None
 ) -> Records:
     optional = ("prompt", "prefix", "system", *_TARGET_FIELDS)
-    return Records(
-        path, Columns({"text": column}, optional, are_results=True), form, encoding=encoding
-    )
+    return Records(path, Columns({"text": column}, optional), form, encoding=encoding)
 
 
 def read_texts(
@@ -86,10 +85,8 @@ def _fields(item: Any) -> dict[str, Any]:
     )
 
 
-def _values(items: Any, key: str, *roles: str | None) -> list[str]:
-    """The texts under `key` in a list of messages or spans. A span has no role."""
-    objects = [x for x in items if isinstance(x, Mapping)] if isinstance(items, list) else []
-    return [x[key] for x in objects if x.get("role") in roles and isinstance(x.get(key), str)]
+def _objects(items: Any) -> list[Mapping[str, Any]]:
+    return [x for x in items if isinstance(x, Mapping)] if isinstance(items, list) else []
 
 
 def _text(record: Record, prefix: str | None, target: str | None) -> Text:
@@ -103,14 +100,16 @@ def _text(record: Record, prefix: str | None, target: str | None) -> Text:
         raise ValueError(f"{record.place}: format version {version} is unknown; upgrade lapa2_ext")
     if isinstance(fields.get("prompt"), list):  # a Result of a chat
         fields["messages"] = fields["prompt"]
-        fields["prompt"] = "".join(_values(fields["messages"], "content", "user")[-1:])
-    systems = _values(fields.get("messages"), "content", *SYSTEM_ROLES)
-    prefixes = prefix or _values(fields.get("spans"), "text", None)
+        fields["prompt"] = "".join(words_of(_objects(fields["messages"]), "user")[-1:])
+    systems = words_of(_objects(fields.get("messages")), *SYSTEM_ROLES)
+    spans = _objects(fields.get("spans"))
+    prefixes = prefix or [x["text"] for x in spans if isinstance(x.get("text"), str)]
     prefixes = prefixes or fields.get("prefix") or fields.get("system") or systems
     own_target = next((fields[name] for name in _TARGET_FIELDS if name in fields), None)
     found = {plain(str(name)): value for name, value in fields.items()}
+    reasoning = fields.get("reasoning") if "token_ids" in record.fields else None  # of a Result
     return Text(
-        text,
+        text.removeprefix(reasoning or reasoning_in(text)),
         prompt=str(fields["prompt"]) if "prompt" in fields else None,
         prefixes=[str(x) for x in (prefixes if isinstance(prefixes, list) else [prefixes])],
         target=target or (None if own_target is None else str(own_target)),

@@ -11,6 +11,8 @@ from lapa2_ext.control.guidance import guided
 from lapa2_ext.hf import patches
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 
+_BLOCK = 16  # tokens that are guided at a time, as that takes several copies of their logits
+
 
 def guiding(model: nn.Module) -> AbstractContextManager[None]:
     """Within this, the transformers `model` guides each pass whose context asks for it."""
@@ -42,4 +44,6 @@ def _add_guidance(model: nn.Module, args: object, inputs: dict[str, Any], out: A
             use_cache=False,
             return_dict=True,
         ).logits
-    out.logits = guided(out.logits, blind, table.guidance[:, None, None].to(blind.device))
+    strength, out.logits = table.guidance[:, None, None].to(blind.device), out.logits.float()
+    for own, other in zip(out.logits.split(_BLOCK, 1), blind.split(_BLOCK, 1), strict=True):
+        own.copy_(guided(own, other, strength))

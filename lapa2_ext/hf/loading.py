@@ -14,6 +14,8 @@ from transformers import (
     GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
+    TokenizersBackend,
 )
 
 _NUMERIC = re.compile(
@@ -73,15 +75,32 @@ def load(
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     _require_name(name, "a tokenizer")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = tokenizer_named(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"tokenizer {name!r} cannot be loaded: {_cause(error)}") from error
-    require_words(tokenizer)
+    require_usable(tokenizer)
     return tokenizer
 
 
-def require_words(tokenizer: PreTrainedTokenizerBase) -> None:
-    """For a folder without a tokenizer's files, transformers makes up one of special tokens."""
+def tokenizer_named(name: str, **options: Any) -> PreTrainedTokenizerBase:
+    """`AutoTokenizer` prefers the tokenizer of mistral-common wherever that is installed."""
+    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    is_mistrals = type(tokenizer).__name__ == "MistralCommonBackend"
+    return TokenizersBackend.from_pretrained(name, **options) if is_mistrals else tokenizer
+
+
+def require_usable(tokenizer: PreTrainedTokenizerBase) -> None:
+    if isinstance(tokenizer, ProcessorMixin):
+        raise ValueError(
+            f"{type(tokenizer).__name__} is a processor, and only text can be steered; "
+            "pass its .tokenizer, with the processor's chat_template"
+        )
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        raise ValueError(
+            "MistralCommonBackend has no chat template and lists no tokens; "
+            "load the tokenizer with transformers.TokenizersBackend.from_pretrained"
+        )
+    # For a folder without a tokenizer's files, transformers makes up one of special tokens.
     added, size = tokenizer.added_tokens_decoder, tokenizer.vocab_size
     ordinary = size + sum((token >= size) - text.special for token, text in added.items())
     if ordinary < 2:

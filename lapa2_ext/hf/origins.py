@@ -54,5 +54,11 @@ def _weight_samples(model: Model) -> dict[str, Tensor]:
     return {
         name: sample_of(weight.detach(), len(weight))
         for name, weight in matrices.items()
-        if weight.dim() == 2 and weight.dtype in _PLAIN_DTYPES and not weight.is_meta
+        if weight.dim() == 2 and _is_plain(weight)
     }
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """A quantised weight has a class of its own, or a dtype."""
+    is_tensor = type(weight) in (Tensor, torch.nn.Parameter)
+    return is_tensor and weight.dtype in _PLAIN_DTYPES and not weight.is_meta

@@ -17,7 +17,7 @@ from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import Never, Steering
-from lapa2_ext.hf import call, kept_cache, models, patches, support
+from lapa2_ext.hf import call, kept_cache, loading, models, patches, support
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
@@ -132,6 +132,8 @@ def _checked(
 ) -> dict[str, Any]:
     """As far as that can be done before the prompts are known."""
     Steering.for_rows(None, **settings)
+    if tokenizer is not None:
+        loading.require_usable(tokenizer)
     has_spans, has_prefix = (settings.get(name) is not None for name in ("spans", "prefix"))
     if has_spans and has_prefix:
         raise ValueError("pass spans or prefix, not both")
@@ -159,7 +161,7 @@ def _plan(
     """For one call of `generate()`, to whose `options` it adds the guards."""
     support.require_supported(model, options)
     (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
-    if not (real.all() or support.takes_padding(model)):
+    if not real.all() and real.shape[1] >= support.padded_slots(model):
         warnings.warn(
             f"padding changes the logits of {type(models.base_of(model)).__name__}, with or "
             "without steering; pass one prompt at a time, or use lapa2_ext.generate",

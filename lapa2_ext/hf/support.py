@@ -105,15 +105,27 @@ def require_guidable(model: Model) -> None:
 def length_obstacle(model: Model, slots: int) -> str | None:
     """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache.
     Moshi's window is in its cache alone, and ours keeps all keys."""
-    config = models.text_config(model)
-    rope = getattr(config, "rope_parameters", None) or {}
-    switch = rope.get("original_max_position_embeddings")
-    if rope.get("rope_type") == "longrope" and switch and slots > switch:
+    if slots > (switch := _longrope_switch(model)):
         return f"the model changes its position encoding after {switch} tokens"
     window = min(filter(None, layer_windows(model).values()), default=slots)
     if slots > window and not any(_imports(model, name) for name in _WINDOW_MASKS):
         return f"the model's cache drops keys after {window} tokens, which its mask does not"
     return None
+
+
+def _longrope_switch(model: Model) -> int:
+    rope = getattr(models.text_config(model), "rope_parameters", None) or {}
+    switch = rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings")
+    return int(switch or sys.maxsize)
+
+
+def padded_slots(model: Model) -> int:
+    """The widest batch in which no row's length changes another's logits. LongRoPE looks at the
+    longest row, and Llama 4 scales a query by its slot."""
+    config = models.text_config(model)
+    scales = getattr(config, "attn_temperature_tuning", False) and config.floor_scale
+    limits = _longrope_switch(model), scales or sys.maxsize
+    return int(min(limits)) if takes_padding(model) else 0
 
 
 def takes_padding(model: Model) -> bool:

@@ -11,6 +11,8 @@ from lapa2_ext.control import values
 from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.jobs import recorded
+from lapa2_ext.prompts.chat import DATA
+from lapa2_ext.records.columns import plain
 from lapa2_ext.records.source import Record
 
 _LIKE_JSON = re.compile(r"""\s*(\[\s*[\]{"'“]|{\s*["'“])""")
@@ -68,6 +70,17 @@ def settings_of(record: Record) -> dict[str, Any]:
     own = {name: x for name, x in (own | {"schedule": schedule}).items() if x is not None}
     checked = Steering.from_json(own)
     return {name: getattr(checked, name) for name in own}
+
+
+def chat_data_of(record: Record) -> dict[str, Any]:
+    """Its tools and documents. A column of such a name with a plain text means something else."""
+    own = {plain(name): value for name, value in record.fields.items() if plain(name) in DATA}
+    data = {name: _parsed(name, value) for name, value in own.items()}
+    data = {name: value for name, value in data.items() if value and isinstance(value, list | dict)}
+    for name, items in data.items():
+        if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+            raise ValueError(f"{name} must be a list of objects, not {reprlib.repr(items)}")
+    return data
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.messages import Messages, text_of
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.engine import Engine, Result
 from lapa2_ext.evaluation import rules
@@ -44,11 +44,11 @@ def settings_to_try(*factors: Mapping[str, Sequence[float] | None]) -> list[Sett
 
 
 def boosted_texts(row: InputRow) -> list[str]:
-    system = cells.systems_of(row.prompt)[:1]
+    system = cells.systems_of(row.prompt)
     texts = system or row.steering.texts()
     if row.steering.spans is not None:
         messages = [{"content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        words = [*row.steering.texts(), *(str(x.get("content") or "") for x in messages)]
+        words = [*row.steering.texts(), *map(text_of, messages)]
         # A number that is out of range is refused when the span is located.
         texts = [x.text or "".join(words[x.message or 0 :][:1]) for x in row.steering.spans]
     if not texts:
@@ -71,7 +71,7 @@ class Comparison:
         questions = [cells.last_question(row.prompt) for row in samples]
         outcomes: dict[str, Outcome] = {}
         for name, rows in _announced(runs):
-            replies = [result.text for result in self._write(rows)]
+            replies = [result.answer for result in self._write(rows)]
             known = outcomes[PLAIN].replies if outcomes else replies
             cases = zip(replies, map(boosted_texts, samples), questions, known, strict=True)
             verdicts = [rules.verdict(x, checks, rule, asked, y) for x, rule, asked, y in cases]

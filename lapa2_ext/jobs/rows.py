@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.messages import Messages, with_texts
 from lapa2_ext.control.schedules import Constant, ShareFloor, schedule_to_json
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.engine import Engine, RequestGroup
@@ -53,7 +53,8 @@ class InputRow:
 
     def identity(self) -> bytes:
         """Released files hold a hash of this, so a row without spans or a boost must keep it."""
-        parts = [self.prompt, self.steering.texts(), self.steering.chat, self.shown["alpha"]]
+        prompt = self.shown.get("messages", self.prompt)
+        parts = [prompt, self.steering.texts(), self.steering.chat, self.shown["alpha"]]
         own = [self.shown[name] for name in ("spans", "boost") if name in self.shown]
         return json.dumps([*parts, passed_values(self.passed), *own], sort_keys=True).encode()
 
@@ -91,6 +92,8 @@ class RowFlags:
             has_schedule = "alpha" in own or "schedule" in own
             changes = dict.fromkeys(("alpha", "schedule", "heads", "echo_guard") * has_schedule)
             changes |= own | {"never": (*self.steering.never, *own.get("never", ()))}
+            if method.system or not isinstance(prompt, str):
+                changes["chat_data"] = cells.chat_data_of(record)
             steering = self.steering.replace(
                 method=method.built, chat=bool(method.system), **changes
             )
@@ -111,7 +114,7 @@ class RowFlags:
         shown = method.fields() | {"alpha": alpha, "schedule": schedule if alpha is None else None}
         shown |= {"anchor": anchor is not None, "anchor_alpha": anchor}
         given |= {"boost": steering.boost} if "boost" in own else {}
-        given |= {} if isinstance(prompt, str) else {"messages": prompt}
+        given |= {} if isinstance(prompt, str) else {"messages": with_texts(prompt)}
         optional = ("messages", "spans", "boost", "prefill", "guidance", "never")
         shown |= {name: given[name] for name in optional if name in given}
         passed = {x: y for x, y in record.fields.items() if x not in ("prompt", *ROW_SETTINGS)}

@@ -4,9 +4,9 @@ A text's tokens depend on its neighbours, so a search for `tokenizer(text)` woul
 decoded instead, and the characters found are mapped back to tokens.
 """
 
-import bisect
 import difflib
 import functools
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,27 +15,16 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control.spans import Span
+from lapa2_ext.prompts.tokens import Decoded, decode, encode
 
-_PARTIAL = "\ufffd"  # what the first bytes of a character decode to
-_INSIDE_A_WORD = "(?<=[A-Za-z0-9])[A-Za-z0-9]"  # other scripts may put nothing between words
+_INSIDE_A_WORD = re.compile("(?<=[A-Za-z0-9])[A-Za-z0-9]")  # other scripts may have no spaces
 _SHOWN = 200  # characters of a text in an error
+_COMPARED = 20_000  # characters that are compared closely, in search of the nearest match
 
 
 class Message(NamedTuple):
     role: str
     characters: range  # of its own words, in the decoded row
-
-
-def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("the text holds bytes that are not valid Unicode") from None
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def decode(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
-    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
 def common_start(one: str, two: str) -> str:
@@ -55,10 +44,15 @@ class Locator:
         self._tokenizer, self.ids, self._first = tokenizer, ids, first
         self.name, self.length = name, first + len(ids)
         self.messages: list[Message] = []  # if the row is a chat
+        self.documents: list[str] | None = []  # their texts; None if they may lie anywhere
 
     @functools.cached_property
+    def _decoded(self) -> Decoded:
+        return Decoded(self._tokenizer, self.ids)
+
+    @property
     def text(self) -> str:
-        return self._head(len(self.ids))
+        return self._decoded.text
 
     def locate(self, span: Span) -> range:
         """The span's positions. Raises if it is not there."""
@@ -74,6 +68,8 @@ class Locator:
             if not -len(parts) <= span.message < len(parts):
                 raise ValueError(f"there is no {where}, which has {len(parts)} messages")
             parts = [parts[span.message]]
+        elif span.text is not None:
+            parts += self._document_with(span.text)
         if span.text is not None:
             return self.find(span.text, parts, where=where)
         if not parts[0]:
@@ -89,13 +85,12 @@ class Locator:
         """
         parts = parts or [range(len(self.text))]
         for spelling in filter(str.strip, self._spellings(wanted)):
-            lead, core, tail = map(re.escape, spelling.partition(spelling.strip()))
-            if whole_words:
-                lead = tail = f"(?!{_INSIDE_A_WORD})"
-            for pattern in map(re.compile, (f"{lead}({core}){tail}", f"({core})")):
-                for part in parts:
-                    if match := pattern.search(self.text, part.start, part.stop):
-                        return self._with_spaces(range(*match.span(1)), spelling)
+            core = spelling.strip()
+            exact = self._whole_words(core, parts) if whole_words else self._places(spelling, parts)
+            for start in exact:
+                return self._with_spaces(start, spelling)
+            for start in self._places(core, parts):
+                return self._with_spaces(start, spelling)
         nearest = _nearest(wanted[:_SHOWN], [self.text[x.start : x.stop] for x in parts])
         raise ValueError(
             f"{wanted[:_SHOWN] + '...' * (len(wanted) > _SHOWN)!r} was not found in "
@@ -104,39 +99,50 @@ class Locator:
 
     def tokens_of(self, characters: range) -> range:
         """The positions of the tokens that hold any of these characters."""
-        start = characters.start
-        first = self._tokens_to_spell(start + 1) - 1
-        while first > 0 and (head := self._head(first)).endswith(_PARTIAL) and len(head) > start:
-            first -= 1
-        return range(self._first + first, self._first + self._tokens_to_spell(characters.stop))
+        tokens = self._decoded.tokens_of(characters)
+        return range(self._first + tokens.start, self._first + tokens.stop)
+
+    def _places(self, text: str, parts: Sequence[range]) -> Iterator[int]:
+        """Where each match has its first character that is not white space."""
+        for part in parts:
+            at = part.start - 1
+            while (at := self.text.find(text, at + 1, part.stop)) >= 0:
+                yield at + len(text) - len(text.lstrip())
+
+    def _whole_words(self, text: str, parts: Sequence[range]) -> Iterator[int]:
+        for at in self._places(text, parts):
+            if not any(_INSIDE_A_WORD.match(self.text, edge) for edge in (at, at + len(text))):
+                yield at
+
+    def _document_with(self, wanted: str) -> list[range]:
+        """Where the first document lies that holds this text. A template may have rewritten it."""
+        everywhere = [range(len(self.text))]
+        if self.documents is None:
+            return everywhere
+        if (document := next((x for x in self.documents if wanted in x), None)) is None:
+            return []
+        found = ((self.text.find(x), len(x)) for x in self._spellings(document))
+        return next(([range(at, at + size)] for at, size in found if at >= 0), everywhere)
 
     def _spellings(self, text: str) -> Iterator[str]:
-        """The text, and only if that is not there, the text as the tokenizer normalises it."""
+        """The text; then as JSON has it, and as the tokenizer normalises it."""
         yield text
+        if self.messages:
+            yield json.dumps(text, ensure_ascii=False)[1:-1]
         ids, unknown = encode(self._tokenizer, text), self._tokenizer.unk_token_id
         if unknown not in ids or unknown == self._tokenizer.eos_token_id:
             yield decode(self._tokenizer, ids)
 
-    def _with_spaces(self, core: range, spelling: str) -> range:
+    def _with_spaces(self, start: int, spelling: str) -> range:
         """With the tokens of white space that lie wholly within the text, as in "Review:\\n"."""
-        tokens, (lead, _, tail) = self.tokens_of(core), spelling.partition(spelling.strip())
-        first, stop = tokens.start - self._first, tokens.stop - self._first
-        while lead and first > 0 and (at := len(self._head(first - 1))) < len(self._head(first)):
-            if not lead.endswith(self.text[at : core.start]):
-                break
-            first -= 1
-        while tail and len(self._head(stop)) < len(longer := self._head(stop + 1)):
-            if not tail.startswith(longer[core.stop :]):
-                break
-            stop += 1
-        return range(self._first + first, self._first + stop)
-
-    def _tokens_to_spell(self, characters: int) -> int:
-        goal, counts = self.text[:characters], range(len(self.ids))
-        return bisect.bisect_left(counts, True, key=lambda n: self._head(n).startswith(goal))
-
-    def _head(self, tokens: int) -> str:
-        return decode(self._tokenizer, self.ids[:tokens])
+        lead, core, tail = spelling.partition(spelling.strip())
+        stop, row = start + len(core), self._decoded
+        low = start - len(common_end(lead, self.text[max(start - len(lead), 0) : start]))
+        high = stop + len(common_start(tail, self.text[stop : stop + len(tail)]))
+        own, wide = row.tokens_of(range(start, stop)), row.tokens_of(range(low, high))
+        first = min(own.start, wide.start + (row.characters_of(wide.start).start < low))
+        last = max(own.stop, wide.stop - (row.characters_of(wide.stop - 1).stop > high))
+        return range(self._first + first, self._first + last)
 
 
 def _nearest(wanted: str, texts: Sequence[str]) -> str:
@@ -146,10 +152,10 @@ def _nearest(wanted: str, texts: Sequence[str]) -> str:
     for text in texts:
         words = [match.span() for match in re.finditer(r"\S+", text)]
         for i, (start, _) in enumerate(words):
-            run = text[start : words[min(i + count, len(words)) - 1][1]][: 2 * _SHOWN]
-            by_folded.setdefault(run.casefold(), run)
+            stop = min(words[min(i + count, len(words)) - 1][1], start + 2 * len(wanted) + 20)
+            by_folded.setdefault(text[start:stop].casefold(), text[start:stop])
     # A full comparison is slow, so it is for the runs that share the most words.
     own = set(wanted.casefold().split())
     likely = sorted(by_folded, key=lambda run: -len(own.intersection(run.split())))
-    found = difflib.get_close_matches(wanted.casefold(), likely[: 5000 // count], n=1, cutoff=0)
+    found = difflib.get_close_matches(wanted.casefold(), likely[: _COMPARED // len(wanted)], 1, 0)
     return by_folded[found[0]] if found else ""

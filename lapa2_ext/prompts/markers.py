@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control.messages import SYSTEM_ROLES
 from lapa2_ext.prompts import probes
-from lapa2_ext.prompts.chat import render, special_names
-from lapa2_ext.prompts.locator import Locator, Message, decode, encode
+from lapa2_ext.prompts.chat import special_names
+from lapa2_ext.prompts.locator import Locator, Message
+from lapa2_ext.prompts.tokens import decode, encode
 
 _WILDCARD = re.compile(f"({probes.LINE}|{probes.BLOCK}|{probes.ITEMS})")
 _QUOTED_ROLES = ("assistant", "tool")  # a template may write their words as JSON
@@ -80,7 +81,7 @@ class Markers:
     def messages(self, text: str) -> list[Message]:
         """Those that the caller gave, so not a default system message. A plain text has none."""
         found, at = [], 0
-        opened = _earliest(self._firsts, text) or self._later(text, 0)
+        opened = self._first(text)
         while opened:
             words, at = self._words(text, *opened)
             is_closed = at < len(text)
@@ -89,19 +90,10 @@ class Markers:
             opened = self._later(text, at)
         return found
 
-    def default_system(self, text: str) -> range:
-        """For a chat with no system message: the one that the template put in its place, if any."""
-        system = [opening for opening in self._firsts if opening.role == "system"]
-        opened, first = _earliest(system, text), _earliest(self._firsts, text)
-        if not opened or not first:
-            return range(0)
-        words, at = self._words(text, *opened)
-        return words if at < first[1] else range(0)
-
     def require_system(self) -> None:
         """Raises if no system message could be found under this template."""
         chat = probes.chat_of("system user")
-        if chat[0]["content"] not in render(self._tokenizer, chat, {}):
+        if chat[0]["content"] not in probes.rendered(self._tokenizer, chat, {}):
             raise ValueError("the chat template leaves out the system message; use a prefix")
         if self.merges_system:
             raise ValueError(
@@ -118,6 +110,14 @@ class Markers:
         characters = range(stop - len(words.lstrip()), start + len(words.rstrip()))
         return characters, token.start() if token else stop
 
+    def _first(self, text: str) -> tuple[str, int] | None:
+        """What opens a chat may be typed into a turn too, so an earlier turn comes first."""
+        starts = [found.start() for x in self._firsts if (found := x.pattern.search(text))]
+        later = self._later(text, 0)
+        if not starts or (later and later[1] <= min(starts)):
+            return later
+        return _earliest(self._firsts, text)
+
     def _later(self, text: str, at: int) -> tuple[str, int] | None:
         if (found := self._any_later.search(text, at)) is None or not found[0]:
             return None
@@ -130,7 +130,7 @@ class Markers:
         start = re.escape(name) or "(?!)"
         rest = text.lstrip().removeprefix(name).lstrip()
         where = r"\A" if not rest else rf"(?:\A|{start})" if rest != text.lstrip() else ""
-        return self._opening(where and rf"{where}(?:\s*+{start})*+\s*+", rest, role)
+        return self._opening(where and rf"{where}(?:\s*+{start}){{0,2}}+\s*+", rest, role)
 
     def _opening(self, before: str, text: str, role: str) -> _Opening:
         weight = len("".join(_WILDCARD.sub("", text).split()))
@@ -139,7 +139,7 @@ class Markers:
     def _pattern(self, text: str) -> str:
         """Each wildcard is atomic with the text after it, so a search never backtracks."""
         first, *rest = _WILDCARD.split(text)
-        spans = {probes.LINE: ".*?", probes.BLOCK: f"{self._in_turn}*?"}
+        spans = {probes.LINE: f"(?:(?=.){self._in_turn})*?", probes.BLOCK: f"{self._in_turn}*?"}
         return self._literal(first) + "".join(
             f"(?>{spans.get(wildcard, f'{self._in_turn}*')}{self._literal(after)})"
             for wildcard, after in zip(rest[::2], rest[1::2], strict=True)

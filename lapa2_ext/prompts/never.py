@@ -15,16 +15,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from lapa2_ext.prompts.locator import encode
+from lapa2_ext.prompts.tokens import CONTINUATION, PARTIAL, anchor_of, bytes_named
 
 # From this length on, a text is also banned without its last character, which would give it away.
 # Shorter ones would take common syllables with them.
 _CUT_FROM = 4
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _SPACES = re.compile(r"\s+")
-_CONTINUATION = range(0x80, 0xC0)  # the bytes that go on with a character of UTF-8
 
 
 def _folded(text: str) -> str:
@@ -42,7 +39,7 @@ class Vocabulary:
         self._sorted = [texts[token] for token in self._order]
         self._joined = "\n".join(self._sorted)
         self._starts = [*itertools.accumulate((len(x) + 1 for x in self._sorted), initial=0)]
-        self.continuing = [i for i, x in enumerate(self.spellings) if x and x[0] in _CONTINUATION]
+        self.continuing = [i for i, x in enumerate(self.spellings) if x and x[0] in CONTINUATION]
 
     def holding(self, text: str) -> Iterator[int]:
         for match in re.finditer(re.escape(text), self._joined):
@@ -57,26 +54,18 @@ vocabulary_of = functools.lru_cache(maxsize=4)(Vocabulary)
 
 
 def _spellings(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
-    """Each is decoded after another token, since SentencePiece drops the space of a first one."""
-    anchor, tokens = encode(tokenizer, "1")[-1:], range(len(tokenizer))
+    anchor, tokens = anchor_of(tokenizer), range(len(tokenizer))
     lead, *texts = tokenizer.batch_decode(
         [anchor, *([*anchor, token] for token in tokens)],
         skip_special_tokens=True,
         clean_up_tokenization_spaces=False,
     )
     return [
-        _bytes_named(tokenizer.convert_ids_to_tokens(token))
-        if "\ufffd" in text
+        bytes_named(tokenizer.convert_ids_to_tokens(token))
+        if PARTIAL in text
         else text.removeprefix(lead).encode()
         for token, text in enumerate(texts)
     ]
-
-
-def _bytes_named(name: str) -> bytes:
-    """Of a token that holds part of a character: a fallback byte, or one of byte-level BPE."""
-    if fallback := re.fullmatch(r"<0x(\w\w)>", name):
-        return bytes.fromhex(fallback[1])
-    return bytes(map(_BYTE_OF.__getitem__, name)) if {*name} <= _BYTE_OF.keys() else name.encode()
 
 
 class Ban:

@@ -17,7 +17,7 @@ import jinja2.meta
 from jinja2 import nodes
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.messages import Messages, with_parts
 from lapa2_ext.prompts.chat import render
 from lapa2_ext.prompts.locator import common_end, common_start
 
@@ -34,6 +34,8 @@ _CHATS = (
     "user call tool",
     "user assistant system user",
     "developer user",
+    "system developer user",
+    "system system user",
 )
 _MOST_SETTINGS = 200
 _IN_SYSTEM = "a flag in the system message"
@@ -94,6 +96,12 @@ def chat_of(roles: str, flag: str = "") -> Messages:
     return [*map(message, roles.split())]
 
 
+def rendered(tokenizer: PreTrainedTokenizerBase, messages: Messages, options: Settings) -> str:
+    """With the contents as parts, if the template takes nothing else."""
+    text = render(tokenizer, messages, options)
+    return text if _WORDS.search(text) else render(tokenizer, with_parts(messages), options)
+
+
 def template_trees(tokenizer: PreTrainedTokenizerBase) -> list[nodes.Template]:
     source = tokenizer.chat_template or {}
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
@@ -144,7 +152,7 @@ def _probe(tokenizer: PreTrainedTokenizerBase, roles: str, setting: Settings) ->
     messages, data = chat_of(roles, options.pop(_IN_SYSTEM, "")), _DATA.keys() & setting.keys()
     try:
         versions = [
-            _WORDS.split(render(tokenizer, messages, options | {x: _DATA[x][i] for x in data}))
+            _WORDS.split(rendered(tokenizer, messages, options | {x: _DATA[x][i] for x in data}))
             for i in range(3 if data else 1)
         ]
         return [_common(texts) for texts in zip(*versions, strict=True)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import sys
 import warnings
 from collections import Counter
@@ -13,10 +14,10 @@ from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
 from lapa2_ext.control.soft import Prefix, SoftPrefix
-from lapa2_ext.control.spans import Span, TokenSpan
+from lapa2_ext.control.spans import MAX_SPANS, Span, TokenSpan
 from lapa2_ext.control.steering import OFF, Steering
 from lapa2_ext.prompts import echo, rule_spans
-from lapa2_ext.prompts.chat import Encoder
+from lapa2_ext.prompts.chat import DATA, Encoder, reads, texts_in
 from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.markers import markers_of
 
@@ -62,9 +63,9 @@ class _Layout:
 
     ids: list[int]  # all of them, or in `steer` those that no cache holds
     locator: Locator
-    implied: range  # the prefix or system message
+    implied: Sequence[range]  # the prefix, or the system messages
     anchor: range
-    is_chat: bool = False  # so that `implied` is a system message
+    is_chat: bool = False  # so that `implied` has system messages
 
 
 class RequestBuilder:
@@ -79,10 +80,11 @@ class RequestBuilder:
         is. `reference_joint` asks for the authors' layout, and is what follows the prefix there."""
         self._tokenizer, self._virtual, self._joint = tokenizer, virtual, reference_joint
         self._template_options = template_options or {}
+        self._warned: set[str] = set()
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self._tokenizer, self._template_options)
+        return Encoder(self._tokenizer)
 
     def from_prompt(self, prompt: str | Messages, steering: Steering, name: str) -> list[Request]:
         """One for each branch. A named span is boosted in the branches that hold it, and the anchor
@@ -101,7 +103,7 @@ class RequestBuilder:
     def from_tokens(self, ids: list[int], length: int, steering: Steering, name: str) -> Request:
         """`ids` are the last of the row's `length` tokens. A cache or embeddings hold the rest."""
         locator = Locator(self._tokenizer, ids, name, first=length - len(ids))
-        (prefix,), spans, implied = steering.prefixes, steering.spans, _NOWHERE
+        (prefix,), spans = steering.prefixes, steering.spans
         by_system = prefix is None and spans is None and not self._virtual
         by_words = any(span.positions is None for span in spans or ())
         if (prefix is not None or by_system or by_words) and (self._tokenizer is None or not ids):
@@ -115,26 +117,27 @@ class RequestBuilder:
         by_rule = by_rule and bool(ids) and self._tokenizer is not None
         if (by_system or by_words or by_rule) and self._tokenizer.chat_template:
             _read_messages(self._tokenizer, locator, spans)
-        if by_system:
-            implied = _system_or_default(self._tokenizer, locator, is_needed=not steering.never)
-        elif isinstance(prefix, str):
-            implied = locator.find(prefix, whole_words=True)
+            locator.documents = None if reads(self._tokenizer, "documents", {}) else []
+        implied = [locator.find(prefix, whole_words=True)] if isinstance(prefix, str) else []
+        if by_system and not (locator.messages or steering.never):
+            raise ValueError(f"no system message was found in {name}; name a text in spans")
+        if by_system and locator.messages and steering.targets().system.is_on:
+            _require_systems_first(locator)
+            implied = self._systems(locator)
         named = [*map(locator.locate, spans or ())]
 
         anchor = _NOWHERE
         if steering.anchor_strength is not None:
-            after = range(max(x.stop for x in (implied, *named)), length)
+            after = range(max((x.stop for x in (*implied, *named)), default=0), length)
             is_chat = locator.messages and (by_system or by_words)
-            anchor = _message(locator, ["user"], -1) if is_chat else after
+            anchor = _question(locator) if is_chat else after
             if not anchor:
                 raise ValueError(f"{name} has no prompt after its span for the anchor to boost")
         return self._request(_Layout(ids, locator, implied, anchor, by_system), steering, named)
 
     def from_chat(self, chat: Locator, steering: Steering) -> Request:
         """For a chat that was rendered elsewhere, and whose messages have been found."""
-        implied = _message(chat, SYSTEM_ROLES, 0) if steering.spans is None else _NOWHERE
-        if steering.spans is None and not implied:
-            raise ValueError("the chat template leaves out the system message")
+        implied = self._systems(chat) if steering.targets().system.is_on else []
         named = [*map(chat.locate, steering.spans or ())]
         return self._request(_Layout(chat.ids, chat, implied, _NOWHERE, True), steering, named)
 
@@ -147,7 +150,8 @@ class RequestBuilder:
     ) -> Request:
         ids, first = layout.ids, layout.locator.length - len(layout.ids)
         targets = steering.targets()
-        spans = (targets.system if layout.is_chat else targets.prefix).at(layout.implied)
+        default = targets.system if layout.is_chat else targets.prefix
+        spans = [span for positions in layout.implied for span in default.at(positions)]
         for target, positions in zip(targets.named, named, strict=True):
             spans += target.at(positions)
         guarded = [
@@ -203,9 +207,10 @@ class RequestBuilder:
         if self._joint is not None:
             # Each span has its text's length but begins at the start token, so it ends one short.
             span, anchor = (range(len(self.encoder.text(x)))[: len(ids)] for x in (prefix, prompt))
-            return _Layout(ids, locator, span, anchor)
+            return _Layout(ids, locator, [span] if span else [], anchor)
         span = locator.find(prefix, whole_words=True) if prefix else _NOWHERE
-        return _Layout(ids, locator, span, range(max(span.stop, len(start)), len(ids)))
+        anchor = range(max(span.stop, len(start)), len(ids))
+        return _Layout(ids, locator, [span] if span else [], anchor)
 
     def _chat(self, system: str, prompt: Any, name: str, steering: Steering) -> _Layout:
         is_text = isinstance(prompt, str)
@@ -214,24 +219,46 @@ class RequestBuilder:
         if system and has_system:
             raise ValueError(f"{name} has a system message, so it takes no other, and no prefix")
         messages = [{"role": "system", "content": system}] * bool(system) + messages
-        ids, locator = self.encoder.chat(messages, name)
+        options = {**self._template_options, **(steering.chat_data or {})}
+        ids, locator = self.encoder.chat(messages, options, name)
         if locator is None:
             locator = Locator(self._tokenizer, ids, name)
             _read_messages(self._tokenizer, locator, steering.spans)
-
-        implied, targets = _NOWHERE, steering.targets()
-        anchor = _message(locator, ["user"], -1) if targets.anchor else _NOWHERE
-        if targets.system.is_on:
-            implied = _message(locator, SYSTEM_ROLES, 0)
-            if not implied and (system or any(words_of(messages, *SYSTEM_ROLES))):
-                raise ValueError("the chat template leaves out the system message; use a prefix")
-            if not (implied or is_text or any(steering.prefixes) or self._virtual):
-                warnings.warn(
-                    "a chat has no system message and no span, so nothing in it is boosted, "
-                    "not even the template's default system message",
-                    stacklevel=1,
+            found = sum(x.role in SYSTEM_ROLES for x in locator.messages)
+            if steering.spans is None and found < len(words_of(messages, *SYSTEM_ROLES)):
+                raise ValueError(
+                    "the chat template rewrites a system message; name a text in spans"
                 )
+        locator.documents = texts_in(options.get("documents"))
+        for option in DATA:
+            if options.get(option) and not reads(self._tokenizer, option, options):
+                self._warn_once(f"this chat template ignores {option}, so the model sees none")
+
+        targets = steering.targets()
+        may_lack = is_text or any(steering.prefixes) or bool(self._virtual)
+        implied = self._systems(locator, may_lack) if targets.system.is_on else []
+        anchor = _question(locator) if targets.anchor else _NOWHERE
         return _Layout(ids, locator, implied, anchor, is_chat=True)
+
+    def _systems(self, chat: Locator, may_lack: bool = False) -> list[range]:
+        """The positions of every system and developer message."""
+        found = [x.characters for x in chat.messages if x.role in SYSTEM_ROLES and x.characters]
+        if len(found) > MAX_SPANS:
+            raise ValueError(
+                f"{chat.name} has {len(found)} system messages, and the limit is {MAX_SPANS} "
+                "spans; name those to boost in spans"
+            )
+        if not (found or may_lack):
+            self._warn_once(
+                "a chat has no system message and no span, so nothing in it is boosted, "
+                "not even the template's default system message"
+            )
+        return [*map(chat.tokens_of, found)]
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=1)
 
 
 def _in_any(layouts: Sequence[_Layout], span: Span) -> list[range]:
@@ -258,24 +285,20 @@ def _read_messages(
     locator.messages = markers.messages(markers.marked_text(locator))
 
 
-def _system_or_default(
-    tokenizer: PreTrainedTokenizerBase, locator: Locator, is_needed: bool
-) -> range:
-    if positions := _message(locator, SYSTEM_ROLES, 0):
-        return positions
-    if not (words := markers_of(tokenizer).default_system(locator.text)):
-        if not is_needed:
-            return _NOWHERE
-        raise ValueError(f"no system message was found in {locator.name}; name a text in spans")
-    text = locator.text[words.start : words.stop]
-    warnings.warn(f"steering the chat template's default system message, {text!r}", stacklevel=1)
-    return locator.tokens_of(words)
+def _require_systems_first(chat: Locator) -> None:
+    """In tokens, a later system message cannot be told from one that a user has typed."""
+    turns = itertools.dropwhile(lambda x: x.role in SYSTEM_ROLES, chat.messages)
+    if any(x.role in SYSTEM_ROLES for x in turns):
+        raise ValueError(
+            f"{chat.name} has a system message after another turn, which a user may have typed; "
+            "name the texts to boost in spans, or pass the messages to lapa2_ext.generate"
+        )
 
 
-def _message(locator: Locator, roles: Sequence[str], index: int) -> range:
-    """The positions of the first or last message with one of these roles and any words."""
-    found = [x.characters for x in locator.messages if x.role in roles and x.characters]
-    return locator.tokens_of(found[index]) if found else _NOWHERE
+def _question(chat: Locator) -> range:
+    """The positions of the user's last message that has any words."""
+    found = [x.characters for x in chat.messages if x.role == "user" and x.characters]
+    return chat.tokens_of(found[-1]) if found else _NOWHERE
 
 
 def _shifted(span: TokenSpan, at: int, by: int) -> TokenSpan:

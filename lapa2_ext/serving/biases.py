@@ -19,7 +19,9 @@ Rows = np.ndarray[Any, np.dtype[np.float32]]  # [spans, columns], with the floor
 def rows_of(spans: Sequence[TokenSpan], prompt: int) -> Rows:
     rows = [row_of(span, prompt) for span in spans]
     if len(rows) > MAX_SPANS:
-        raise ValueError(f"a request has {len(rows)} spans; in vLLM the limit is {MAX_SPANS}")
+        raise ValueError(
+            f"a request has {len(rows)} spans or system messages; in vLLM the limit is {MAX_SPANS}"
+        )
     exact = np.array(rows, dtype=np.float64).reshape(-1, len(Column))
     if not (abs(exact) <= _LARGEST).all():
         raise ValueError(f"a boost, a bias or an alpha must lie within ±{_LARGEST:g}")

@@ -8,16 +8,16 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.control.heads import Heads
-from lapa2_ext.hf import head_files, origins
+from lapa2_ext.hf import head_files, loading, origins
 from lapa2_ext.serving import plugin
 
 
 def tokenizer_of(config: Any) -> PreTrainedTokenizerBase:
     model = config.model_config
-    return AutoTokenizer.from_pretrained(
+    return loading.tokenizer_named(
         model.tokenizer,
         revision=model.tokenizer_revision,
         trust_remote_code=model.trust_remote_code,

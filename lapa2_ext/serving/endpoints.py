@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -14,17 +14,10 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 
-from lapa2_ext.control.messages import SYSTEM_ROLES, checked_messages, words_of
-from lapa2_ext.prompts.chat import Marks
-from lapa2_ext.prompts.locator import Locator, decode
+from lapa2_ext.control.messages import SYSTEM_ROLES, words_of
 from lapa2_ext.serving import payload, plugin
-from lapa2_ext.serving.steerer import Steered, Steerer
-
-# They generate too, and would ignore the key.
-_UNSTEERED = (
-    *("/v1/chat/completions/batch", "/v1/responses", "/v1/messages", "/v1/decisions"),
-    *("/cohere/v2/chat", "/inference/v1/generate", "/generative_scoring", "/invocations"),
-)
+from lapa2_ext.serving.gate import CHAT, COMPLETION, Gate
+from lapa2_ext.serving.steerer import Chat, Steerer
 
 
 class SteeredChatRequest(ChatCompletionRequest):  # type: ignore[misc]
@@ -41,75 +34,44 @@ class Endpoints:
     def attach_router(self, app: FastAPI) -> None:
         stock = {x.path: x for x in app.routes if isinstance(x, APIRoute) and "POST" in x.methods}
 
-        def replace(path: str, endpoint: Callable[..., Any], *further: Any) -> None:
-            dependencies = [*stock[path].dependencies, *further]
-            app.add_api_route(path, endpoint, methods=["POST"], dependencies=dependencies)
-
         async def chat(request: SteeredChatRequest, raw_request: Request) -> Any:
-            return await _answer(stock["/v1/chat/completions"], self._chat, request, raw_request)
+            return await _answer(stock[CHAT], self._chat, request, raw_request)
 
         async def completion(request: SteeredCompletionRequest, raw_request: Request) -> Any:
-            return await _answer(stock["/v1/completions"], self._completion, request, raw_request)
+            return await _answer(stock[COMPLETION], self._completion, request, raw_request)
 
-        replace("/v1/chat/completions", chat)
-        replace("/v1/completions", completion)
-        for path in stock.keys() & _UNSTEERED:
-            replace(path, stock[path].endpoint, Depends(self._refuse_steering))
+        for path, endpoint in ((CHAT, chat), (COMPLETION, completion)):
+            app.add_api_route(
+                path, endpoint, methods=["POST"], dependencies=stock[path].dependencies
+            )
+        app.add_middleware(Gate, args=app.state.args)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        config = engine_client.vllm_config
-        self._steerer, self._state = Steerer(config), state
-        self._steers_all = config.additional_config[plugin.NAME]["boost"] is not None
-
-    async def _refuse_steering(self, raw_request: Request) -> None:
-        body = await _fields_of(raw_request)
-        try:
-            payload.refuse_forged(body.get("vllm_xargs"))  # now, since a stream would have begun
-        except ValueError as error:
-            raise VLLMValidationError(str(error), parameter=payload.KEY) from None
-        if self._steers_all or plugin.NAME in body:
-            raise VLLMValidationError(
-                f"{raw_request.url.path} cannot be steered, as "
-                f"{'--boost' if self._steers_all else 'the lapa2 key'} asks; "
-                "use /v1/chat/completions or /v1/completions",
-                parameter=plugin.NAME,
-            )
+        self._steerer, self._state = Steerer(engine_client.vllm_config), state
 
     async def _chat(self, request: Any) -> Any:
-        has_system = any(
-            message.get("role") in SYSTEM_ROLES and message.get("content")
-            for message in request.messages
-        )
-        if not (steering := self._steerer.steering(request.lapa2, has_system)):
+        """All that reads the messages runs in a thread, so that other requests go on."""
+        systems = await asyncio.to_thread(words_of, request.messages, *SYSTEM_ROLES)
+        if not (steering := self._steerer.steering(request.lapa2, bool(systems))):
             return None
-        messages, marks = checked_messages(request.messages), Marks()
-        if steering.spans is None and not any(map(str.strip, words_of(messages, *SYSTEM_ROLES))):
-            if request.lapa2 is None:
-                return None
+        if steering.spans is None and not systems:
             raise ValueError("the chat has no system message to boost; name a text in spans")
 
-        # vLLM renders the chat as it is, and with marks that tell where each message's words lie.
         server = self._state.openai_serving_chat
         rendered = await server.render_chat_request(request.model_copy())
         if isinstance(rendered, ErrorResponse):
             return rendered
+        documents = request.documents or (request.chat_template_kwargs or {}).get("documents")
+        chat = await asyncio.to_thread(Chat, request.messages, documents)
         limits = request.build_tok_params(server.model_config)
         marked = await server.render_chat_request(
-            request.model_copy(update={"messages": marks.around(request.messages)}),
+            request.model_copy(update={"messages": chat.marked}),
             dataclasses.replace(limits, max_total_tokens=None, truncate_prompt_tokens=None),
         )
         if isinstance(marked, ErrorResponse):
             return marked
-
-        def locate() -> Steered:
-            ids, with_marks = (list(x[1][0]["prompt_token_ids"]) for x in (rendered, marked))
-            chat = Locator(self._steerer.tokenizer, ids, "the chat")
-            chat.messages = marks.found(
-                messages, decode(self._steerer.tokenizer, with_marks), chat.text
-            )
-            return self._steerer.for_chat(chat, steering)
-
-        return await asyncio.to_thread(locate)
+        ids, with_marks = (list(x[1][0]["prompt_token_ids"]) for x in (rendered, marked))
+        return await asyncio.to_thread(self._steerer.for_chat, chat, ids, with_marks, steering)
 
     async def _completion(self, request: Any) -> Any:
         if not (steering := self._steerer.steering(request.lapa2, has_system_message=False)):
@@ -124,15 +86,6 @@ class Endpoints:
             return rendered
         prompts = [list(prompt["prompt_token_ids"]) for prompt in rendered]
         return await asyncio.to_thread(self._steerer.for_prompts, prompts, steering)
-
-
-async def _fields_of(raw_request: Request) -> dict[str, Any]:
-    """None, if the body is no JSON object. The route itself reports that."""
-    try:
-        body = await raw_request.json()
-    except ValueError:
-        return {}
-    return body if isinstance(body, dict) else {}
 
 
 async def _answer(

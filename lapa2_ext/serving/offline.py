@@ -1,13 +1,23 @@
 """vLLM's offline engine, with steering."""
 
 import copy
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import vllm
 
+from lapa2_ext.control.steering import Steering
 from lapa2_ext.hf.head_files import HeadsFile
 from lapa2_ext.serving import plugin
-from lapa2_ext.serving.steerer import Steerer
+from lapa2_ext.serving.steerer import Chat, Steered, Steerer
+
+
+class _Rendered(NamedTuple):
+    prompt: Any
+    messages: Any
+    documents: Any
+    render: Callable[[Any], Any]
 
 
 class LLM(vllm.LLM):  # type: ignore[misc]
@@ -22,13 +32,28 @@ class LLM(vllm.LLM):  # type: ignore[misc]
         plugin.ask_for_plugin()
         super().__init__(model, **arguments | plugin.engine_arguments(arguments, None, heads))
         self._steerer = Steerer(self.llm_engine.vllm_config)
+        self._last_chat: _Rendered | None = None
+
+    def _preprocess_chat_one(self, conversation: Any, **options: Any) -> Any:
+        """vLLM renders each chat just before it adds that chat's request."""
+        render = functools.partial(super()._preprocess_chat_one, **options)
+        documents = (options.get("chat_template_kwargs") or {}).get("documents")
+        self._last_chat = _Rendered(render(conversation), conversation, documents, render)
+        return self._last_chat.prompt
 
     def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         if plugin.NAME in (extra_args := dict(getattr(params, "extra_args", None) or {})):
             if steering := self._steerer.steering(extra_args.pop(plugin.NAME), None):
-                if not (ids := prompt.get("prompt_token_ids")):
-                    raise ValueError("a steered request needs tokens, and not embeddings alone")
-                extra_args |= self._steerer.for_prompts([list(ids)], steering)
+                extra_args |= self._steered(prompt, steering)
             params = copy.copy(params)
             params.extra_args = extra_args
         return super()._add_request(prompt, params, *args, **kwargs)
+
+    def _steered(self, prompt: Any, steering: Steering) -> Steered:
+        if not (ids := list(prompt.get("prompt_token_ids") or ())):
+            raise ValueError("a steered request needs tokens, and not embeddings alone")
+        if (last := self._last_chat) is None or last.prompt is not prompt:
+            return self._steerer.for_prompts([ids], steering)
+        chat = Chat(last.messages, last.documents)
+        marked = list(last.render(chat.marked)["prompt_token_ids"])
+        return self._steerer.for_chat(chat, ids, marked, steering)

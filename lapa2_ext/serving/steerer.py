@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lapa2_ext.control.messages import checked_messages
 from lapa2_ext.control.steering import Steering
+from lapa2_ext.prompts.chat import texts_in
 from lapa2_ext.prompts.echo import EchoGuard
 from lapa2_ext.prompts.locator import Locator
+from lapa2_ext.prompts.marks import Marks
 from lapa2_ext.prompts.requests import Request, RequestBuilder
 from lapa2_ext.serving import biases, checkpoints, payload, plugin
 from lapa2_ext.serving.payload import Payload
@@ -14,6 +17,14 @@ from lapa2_ext.serving.settings import parse
 _MOST_PROMPTS = 128  # of a request, since each of them carries the spans of all
 
 Steered = dict[str, bytes]  # to add to a request's extra_args
+
+
+class Chat:
+    """A request's messages, and a copy with the marks that tell where their words lie."""
+
+    def __init__(self, messages: Any, documents: Any) -> None:
+        self.messages, self.documents, self.marks = checked_messages(messages), documents, Marks()
+        self.marked = self.marks.around(self.messages)
 
 
 class Steerer:
@@ -34,9 +45,14 @@ class Steerer:
             return steering.replace(spans=())
         return steering if steering.boost else None
 
-    def for_chat(self, chat: Locator, steering: Steering) -> Steered:
-        """`chat` knows where its messages lie."""
-        return self._steered([self._builder.from_chat(chat, steering)], steering)
+    def for_chat(
+        self, chat: Chat, ids: list[int], marked: list[int], steering: Steering
+    ) -> Steered:
+        """vLLM has rendered the chat to `ids`, and with its marks to `marked`."""
+        locator, with_marks = (Locator(self.tokenizer, x, "the chat") for x in (ids, marked))
+        locator.messages = chat.marks.found(chat.messages, with_marks.text, locator.text)
+        locator.documents = texts_in(chat.documents)
+        return self._steered([self._builder.from_chat(locator, steering)], steering)
 
     def for_prompts(self, prompts: Sequence[list[int]], steering: Steering) -> Steered:
         if len(prompts) > _MOST_PROMPTS:

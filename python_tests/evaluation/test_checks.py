@@ -76,3 +76,18 @@ def test_evaluate_counts_replies_that_pass_and_are_sound():
     assert [found[key] for key in ("checks", "sound", "checks_sound")] == [0.5, 0.75, 0.25]
     assert found["checks_sound_interval"] == pytest.approx([0.0456, 0.6994], abs=1e-3)  # Wilson's
     assert "perplexity" not in found
+
+
+@pytest.mark.parametrize(
+    "fact", ["A full boil takes ten minutes.", "Large eggs cost two euros a dozen."]
+)
+def test_a_fact_from_the_system_message_is_no_recital(fact):
+    assert fault(fact, [f"You sell eggs. {fact} Be brief."], QUESTION) is None
+    order = "The egg must always be named first."
+    assert fault(order, [f"{fact} {order}"], QUESTION) == "recites the rule"
+
+
+@pytest.mark.parametrize("pattern", ["a{99999999999}", "(" * 5000 + ")" * 5000], ids=["{}", "()"])
+def test_a_pattern_that_python_cannot_compile_is_named(pattern):
+    with pytest.raises(ValueError, match="no regular expression"):
+        check_from(f"regex:{pattern}")

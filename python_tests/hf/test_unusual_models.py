@@ -8,8 +8,10 @@ import sys
 import peft
 import pytest
 import torch
+from support.chats import chat, chat_model, letter_tokenizer
 from support.docs import ROOT
 from support.models import Recorder, left_padded, number_tokenizer, oracle_logits, run, tiny
+from support.rules import random_heads
 from support.spans import at
 
 from lapa2_ext import HeadFloor, PreAdd, PrefixTuning, generate, load_prefixes, score, steer
@@ -144,3 +146,24 @@ def test_a_model_that_counts_its_own_positions_is_not_padded():
     assert generate(model, tokenizer, prompts, **options) == alone
     with pytest.warns(match="padding changes the logits of PegasusForCausalLM"):
         steered_logits(model, [PROMPT, PROMPT[:5]])
+
+
+class Packed(torch.Tensor):
+    """As a quantised weight: a class of its own with a float dtype, which cannot be indexed."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        assert func is not torch.Tensor.__getitem__
+        if func is torch.Tensor.detach:
+            return super().__torch_function__(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def test_quantised_weights_are_not_sampled_to_tell_the_model(tmp_path):
+    model, options = chat_model(), {"heads": tmp_path / "heads", "do_sample": False}
+    random_heads(model, options["heads"])
+    plain = generate(model, letter_tokenizer(), chat("A", "B"), max_new_tokens=4, **options)
+    for layer in (x for x in model.model.modules() if isinstance(x, torch.nn.Linear)):
+        layer.weight = torch.nn.Parameter(layer.weight.detach().as_subclass(Packed), False)
+    assert generate(model, letter_tokenizer(), chat("A", "B"), max_new_tokens=4, **options) == plain

@@ -4,7 +4,7 @@ import csv
 import json
 
 import pytest
-from support.chats import NAMES, chat, letter_tokenizer
+from support.chats import NAMES, chat, letter_tokenizer, turns
 from support.models import tiny
 
 from lapa2_ext import Constant, HeadFloor, Span, generate
@@ -81,3 +81,21 @@ def test_compare_runs_each_row_as_generate_would(lapa2, monkeypatch):
     plain, _, tried = ([result.text for result in run] for run in runs)
     assert plain == [reply(boost=0)] * 4
     assert tried == texts_in(lapa2(*GENERATE, "in.jsonl", "--alpha", "3")[1])
+
+
+@pytest.mark.parametrize("name", ["own.jsonl", "own.csv"])
+def test_a_rows_tools_and_documents_reach_the_template(lapa2, tmp_path, name):
+    data = {
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "documents": [{"text": "Z"}],
+    }
+    tokenizer = letter_tokenizer(turns("{{ system }}{{ tools }}{{ documents }}"))
+    tokenizer.save_pretrained(tmp_path / "model")
+    rows = [{"messages": CHAT, **data}, {"messages": CHAT, "tools": "A hammer", "documents": ""}]
+    (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with (tmp_path / "own.csv").open("w", newline="") as file:
+        cells = ([y if isinstance(y, str) else json.dumps(y) for y in x.values()] for x in rows)
+        csv.writer(file).writerows([["messages", "Tools", "documents"], *cells])
+    options = {"do_sample": False, "max_new_tokens": 12}
+    wanted = [generate(MODEL, tokenizer, CHAT, **options, **x)[0].text for x in (data, {})]
+    assert texts_in(lapa2(*GENERATE, name)[1]) == wanted != wanted[::-1]

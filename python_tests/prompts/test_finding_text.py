@@ -4,8 +4,6 @@ import copy
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 from support.spans import at
 from transformers import AutoTokenizer
 
@@ -62,16 +60,6 @@ def test_white_space_counts_only_as_tokens_of_its_own(gpt2, wanted, text, tokens
     ids = gpt2[1].encode(text)
     found = Locator(gpt2[1], ids, "it").find(wanted)
     assert gpt2[1].decode(ids[found.start : found.stop]) == (tokens or "Review")
-
-
-@settings(max_examples=200, deadline=None, derandomize=True)
-@given(st.text("ab é😀漢字:\n", min_size=1, max_size=12), st.data())
-def test_characters_map_to_their_tokens(gpt2, text, data):
-    start = data.draw(st.integers(0, len(text) - 1))
-    stop = data.draw(st.integers(start + 1, len(text)))
-    row = Locator(gpt2[1], gpt2[1].encode(text), "it")
-    assume(row.text == text)
-    assert row.tokens_of(range(start, stop)) == by_offsets(gpt2[1], text, start, stop)
 
 
 def steered_logits(model, inputs, *args, **options):

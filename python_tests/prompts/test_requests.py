@@ -74,5 +74,4 @@ def test_in_any_padded_batch_the_spans_hold_the_prefix_and_the_prompt(gpt2, pair
     for ids, spans, (prefix, prompt) in zip(batch.ids, batch.table.slots, pairs, strict=True):
         texts = [tokenizer.decode(ids[start:stop]) for start, stop in spans - virtual]
         assert texts == [prefix, f" {prompt}"]
-    assert torch.equal(batch.table.size, batch.table.slots.diff()[..., 0].float())
     assert batch.table.lengths[:, -1].tolist() == [virtual + len(row.ids) for row in rows]

@@ -2,9 +2,11 @@
 
 import string
 
-from tokenizers import Tokenizer, decoders, models
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
+from lapa2_ext import generate
 from support.models import tiny
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|open|>", "<|close|>", "<|user|>", "<|reply|>"]
@@ -23,6 +25,13 @@ def turns(block="{{ system }}", default="'Be helpful.'", words="m.content"):
     """Each message between two special tokens, with this as the system's block."""
     opening = _SYSTEM.replace("DEFAULT", default) + "<|open|>system{{ '\n' }}"
     return opening + block + "<|close|>{{ '\n' }}" + _TURNS.replace("WORDS", words)
+
+
+def every_role(words="{{ m.content }}", loop="messages"):
+    """With no special place for a system message."""
+    turn = "<|open|>{{ m.role + '\n' }}" + words + "<|close|>{{ '\n' }}"
+    reply = "{% if add_generation_prompt %}<|open|>assistant{{ '\n' }}{% endif %}"
+    return "{% for m in " + loop + " %}" + turn + "{% endfor %}" + reply
 
 
 def _if_tools(text):
@@ -69,6 +78,10 @@ MERGING = (
 def letter_tokenizer(template=TEMPLATES["plain"]):
     core = Tokenizer(models.BPE({name: token for token, name in enumerate(NAMES)}, []))
     core.decoder = decoders.Fuse()
+    return _wrapped(core, template)
+
+
+def _wrapped(core, template):
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
         pad_token="<pad>",
@@ -92,3 +105,25 @@ def chat_ids(tokenizer, messages, **options):
 
 def chat_model():
     return tiny("llama", vocab_size=len(NAMES), max_position_embeddings=1024)
+
+
+def byte_tokenizer(template=TEMPLATES["plain"], leading_space=False):
+    """As Llama 2's: a rare character becomes its bytes, and decoding drops a first space."""
+    names = [*NAMES, "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.BPE({x: i for i, x in enumerate(names)}, [], byte_fallback=True))
+    steps = [normalizers.Prepend("▁")] * leading_space + [normalizers.Replace(" ", "▁")]
+    core.normalizer = normalizers.Sequence(steps)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    return _wrapped(core, template)
+
+
+def dictated(model, tokenizer, ids, prompt, **options):
+    """The result of `generate` when the model writes these tokens."""
+    upcoming = iter(ids)
+
+    def dictate(_, scores):
+        return torch.full_like(scores, -1e4).index_fill(1, torch.tensor(next(upcoming)), 0)
+
+    options |= {"max_new_tokens": len(ids), "do_sample": False, "logits_processor": [dictate]}
+    return generate(model, tokenizer, [prompt], **options)[0]

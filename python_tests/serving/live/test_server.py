@@ -213,7 +213,21 @@ def test_nan_and_other_endpoints_are_refused_and_disturb_nothing(client, served)
         reply = post(client, path, '{"model": "tiny", "lapa\\u0032": {}, ' + rest + "}")
         assert (reply.status_code, "cannot be steered" in reply.text) == (400, True), path
         assert post(client, path, '{"max_output_tokens": 1, ' + rest + "}").status_code == 200
+    for path in ("/v1/systemone", "/v1/a/later/route"):
+        assert "cannot be steered" in post(client, path, '{"lapa2": {}}').text
     check(client, served, CASES[1])
+
+
+@pytest.mark.parametrize("content", [None, [], [{"type": "refusal", "refusal": "No."}]])
+def test_any_reply_that_vllm_takes_may_be_in_the_history(client, content):
+    messages = [*CHAT[:2], {"role": "assistant", "content": content}, CHAT[3]]
+    plain, steered = (ask(client, x, messages).choices[0].logprobs for x in (None, {}))
+    assert plain != steered
+
+
+def test_a_message_that_the_template_drops_is_named(client):
+    with pytest.raises(openai.BadRequestError, match=r"leaves out the system message \(message 2"):
+        ask(client, {}, [*CHAT[:2], CHAT[0], CHAT[3]])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -246,6 +260,9 @@ def test_a_floor_that_float32_makes_zero_is_no_floor(client, served):
 
 def test_it_listens_on_loopback_behind_the_api_key(client):
     assert post(client, "/v1/chat/completions", '{"lapa2": 3}', key="wrong").status_code == 401
+    for path in ("/invocations", "/invocations/", "/generative_scoring", "/a/later/route"):
+        assert post(client, path, json.dumps({"messages": CHAT}), key="wrong").status_code == 401
+    assert post(client, "/tokenize", '{"prompt": "ab"}', key="wrong").status_code == 200
     sockets = client.process.net_connections()
     assert {x.laddr.ip for x in sockets if x.laddr.port == client.base_url.port} == {"127.0.0.1"}
 
@@ -296,7 +313,9 @@ def test_two_tensor_parallel_ranks_and_a_boost_for_all(served, tmp_path):
         check(client, served, Case(CASES[6].settings | {"boost": 1}, CASES[6].spans))
         messages = chat(None, "ab")
         check(client, served, PLAIN, messages, chat_ids(TOKENIZER, messages))
-        assert "--boost" in post(client, "/v1/responses", '{"input": "ab"}').text
+        for path in ("/v1/responses", "/v1/systemone"):
+            assert "--boost" in post(client, path, '{"input": "ab"}').text
+        assert post(client, "/tokenize", '{"prompt": "ab"}').status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,47 @@
+"""From a reply's tokens to its text, with the reasoning kept apart from the answer."""
+
+import re
+from collections.abc import Sequence
+
+from transformers import PreTrainedTokenizerBase
+
+from lapa2_ext.control.reasoning import reasoning_in
+from lapa2_ext.prompts.tokens import decode, new_text, special_tokens
+
+_TAIL = 8  # a prompt's last tokens, in which a template may open the reasoning
+_OF_A_CALL = re.compile("tool|call|function|python", re.IGNORECASE)
+
+
+class Replies:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._silent = {getattr(tokenizer, f"{x}_token_id") for x in ("bos", "eos", "pad", "unk")}
+        self._markers = special_tokens(tokenizer)
+
+    def read(self, prompt: Sequence[int], ids: Sequence[int], joins: bool) -> tuple[str, str]:
+        """The text, and the part of it that is reasoning. Only there are special tokens kept.
+
+        With `joins`, the reply goes on with a message.
+        """
+        ids = [x for x in ids if x not in self._silent or x not in self._markers]
+        opened = decode(self._tokenizer, prompt[-_TAIL:])
+        marked = new_text(self._tokenizer, ids, joins, special=True)
+        reasoning = reasoning_in(marked, opened) or self._between_markers(ids, joins)
+        if not reasoning:
+            return new_text(self._tokenizer, ids, joins), ""
+        answer = marked.removeprefix(reasoning)
+        for name in {self._markers[x] for x in ids if x in self._markers}:
+            answer = answer.replace(name, "")
+        return reasoning + answer, reasoning
+
+    def _between_markers(self, ids: Sequence[int], joins: bool) -> str:
+        """Under markers that we do not know: all up to the last one that has words on both sides,
+        if the reply opens with a marker, or that one closes something."""
+        words = [at for at, token in enumerate(ids) if token not in self._markers]
+        names = {at: self._markers[token] for at, token in enumerate(ids) if token in self._markers}
+        last = max((at for at in names if words and words[0] < at < words[-1]), default=None)
+        if last is None or any(map(_OF_A_CALL.search, names.values())):
+            return ""
+        if 0 not in names and "/" not in names[last]:
+            return ""
+        return new_text(self._tokenizer, ids[: last + 1], joins, special=True)
