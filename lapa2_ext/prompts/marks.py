@@ -35,10 +35,7 @@ class Marks:
     def around(self, messages: Messages) -> Messages:
         marked = copy.deepcopy(messages)
         for number, message in enumerate(marked):
-            places = [(message, "content")]
-            if isinstance(message.get("content"), list):
-                places = [*itertools.product(message["content"], WORDED)]
-            if worded := [(x, key) for x, key in places if _has_words(x, key)]:
+            if worded := _worded(message):
                 (first, key), (last, last_key) = worded[0], worded[-1]
                 lead, words, tail = first[key].partition(first[key].strip())
                 first[key] = lead + self.mark(OPEN, number) + words + tail
@@ -62,7 +59,7 @@ class Marks:
             words = text_of(message)
             if message["role"] == "assistant":
                 words = "" if message.get("tool_calls") else words.removeprefix(reasoning_in(words))
-            if words.strip() and number not in kept:
+            if words.strip() and _worded(message) and number not in kept:
                 raise DroppedMessage(
                     f"the chat template leaves out the {message['role']} message (message "
                     f"{number}), so the model would never read it"
@@ -105,8 +102,12 @@ def visible_in(text: str) -> list[int]:
     return [*(at for at, character in enumerate(text) if not character.isspace()), len(text)]
 
 
-def _has_words(part: object, key: str) -> bool:
-    return isinstance(part, dict) and isinstance(part.get(key), str) and bool(part[key].strip())
+def _worded(message: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Each place with words, as the message or one of its parts, and the key there."""
+    places = [(message, "content")]
+    if isinstance(content := message.get("content"), list):
+        places = [*itertools.product((x for x in content if isinstance(x, dict)), WORDED)]
+    return [(x, key) for x, key in places if isinstance(x.get(key), str) and x[key].strip()]
 
 
 def _words(

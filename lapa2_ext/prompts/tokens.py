@@ -71,7 +71,8 @@ class Decoded:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> None:
         self._tokenizer, self._ids = tokenizer, ids
-        self._rest_of, self._begun = map(functools.cache, (self._rest_in, self._count_begun))
+        self._rest_of = functools.cache(self._rest_in)
+        self._begun = functools.cache(self._count_begun)
         self._edges = [0]
         while (edge := self._edges[-1]) < len(ids):
             self._edges.append(self._between_characters(min(edge + _CHUNK, len(ids))))

@@ -29,7 +29,7 @@ class Summarizer:
                 f"{type(self.model).__name__} is not a summariser; load an encoder-decoder, "
                 "such as T5 or BART, with AutoModelForSeq2SeqLM"
             )
-        loading.require_words(tokenizer)
+        loading.require_usable(tokenizer)
         note = getattr(config, _NOTE, None)
         if note is not None and (version := note.get("format_version")) != _FORMAT_VERSION:
             raise ValueError(

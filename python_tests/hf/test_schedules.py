@@ -111,10 +111,10 @@ def test_the_floor_with_beams_and_drafts():
         beams = run(model, left_padded(PROMPTS), num_beams=3, length_penalty=0, output_scores=True)
     new = drafted.sequences[0, -10:].tolist()
     assert_follows(model, rule, torch.cat(drafted.logits), new, PROMPTS[0])
-    for prompt, ids, score in zip(PROMPTS, beams.sequences, beams.sequences_scores, strict=True):
+    for prompt, ids, found in zip(PROMPTS, beams.sequences, beams.sequences_scores, strict=True):
         new = ids[-10:].tolist()
         logits = oracle_logits(model, prompt, new, [], loop=(1, 4, rule))
-        assert score.item() == pytest.approx(
+        assert found.item() == pytest.approx(
             logits.log_softmax(-1)[range(10), new].sum().item(), abs=2e-4
         )
 

@@ -188,6 +188,12 @@ def test_contents_reach_the_template_as_they_are(boosted, reply):
     assert rows[-1] == chat_ids(tokenizer, chat(RULES, CHAT[1]["content"], said, "And snow?"))
 
 
+@pytest.mark.parametrize("data", [["dry", "calm"], {"rain": 0}, [{"rain": 0}], 7])
+def test_a_tools_result_may_be_any_data(boosted, data):
+    messages = [*CHAT, {"role": "assistant", "content": "sky()"}, {"role": "tool", "content": data}]
+    assert boosted(turns(), messages) == [RULES]
+
+
 def test_a_system_argument_suits_a_template_that_takes_only_parts():
     tokenizer = letter_tokenizer(every_role(ONLY_PARTS))
     with fed() as rows:
