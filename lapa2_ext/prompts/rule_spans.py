@@ -1,5 +1,6 @@
 """The spans that a boosted rule brings with it: a chat's earlier turns, and its question."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from lapa2_ext.control.spans import MAX_SPANS, TokenSpan
 from lapa2_ext.prompts.locator import Locator
 
 _KERNEL_SPANS = 8
+_TOOL_SCHEMA = re.compile("parameters|namespace functions")  # as chat templates write one
 
 
 class _Chat(NamedTuple):
@@ -19,6 +21,7 @@ class _Chat(NamedTuple):
     history: range = range(0)
     question: range = range(0)  # the user's last message
     header: int = 0  # the tokens that follow the last message
+    has_tools: bool = False
 
 
 def completed(spans: Sequence[TokenSpan], heads: Heads | None, locator: Locator) -> list[TokenSpan]:
@@ -57,6 +60,8 @@ def _with_parts(
     rules = [x for x in spans if x.boost > 0 and x.schedule.has_gain]
     early = [x for x in rules if chat.history and x.positions.stop <= chat.history.start]
     steered = min(length - chat.question.start, MOST_STEERED)
+    if early and chat.has_tools:  # the first token decides on a call, and a rule would talk instead
+        steered = 0
 
     def with_part(span: TokenSpan, role: Role, distance: int = 0) -> TokenSpan:
         own = min(steered, length - span.positions.stop)
@@ -90,4 +95,7 @@ def _chat(locator: Locator, spans: Sequence[TokenSpan]) -> _Chat:
         ]
         history = range(max([history.start, *stops]), history.stop)
     header = locator.length - locator.tokens_of(messages[-1].characters).stop
-    return _Chat(history, locator.tokens_of(messages[last].characters), header)
+    edges = [0, *(edge for x in messages for edge in (x.characters.start, x.characters.stop))]
+    around = zip(edges[::2], edges[1::2], strict=False)
+    has_tools = any(_TOOL_SCHEMA.search(locator.text, *place) for place in around)
+    return _Chat(history, locator.tokens_of(messages[last].characters), header, has_tools)

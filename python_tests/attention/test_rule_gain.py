@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support.chats import NAMES, chat, chat_ids, letter_tokenizer
+from support.chats import NAMES, TEMPLATES, chat, chat_ids, letter_tokenizer
 from support.models import FAMILIES, Recorder, left_padded, run, tiny
 from support.rules import Chat, default_log_p, layout_of
 from support.spans import expected_logits
@@ -189,3 +189,17 @@ def test_an_encoding_that_is_no_rotation_is_reported():
     model.model.rotary_emb.register_forward_hook(lambda _, args, out: (out[0], 3 * out[1]))
     with pytest.warns(UserWarning, match=r"layers \[0, 1, 2, 3\] of LlamaForCausalLM is no plain"):
         generate(model, TOKENIZER, CHATS, **OPTIONS)
+
+
+def test_the_choice_to_call_a_tool_is_left_alone_after_drift():
+    model, tokenizer = model_of("llama"), letter_tokenizer(TEMPLATES["tools after"])
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+
+    def is_steered(messages, **options):
+        found = score(model, tokenizer, [messages] * 2, "xy", boost=[0, 1], **options)
+        pairs = zip(*(x.token_logprobs for x in found), strict=True)
+        return [abs(plain - ours) > 1e-4 for plain, ours in pairs]
+
+    assert is_steered(CHATS[0], tools=tools) == [False, True]
+    assert is_steered(CHATS[1], tools=tools) == [True, True]
+    assert is_steered(chat("parameters", "CD", "EF", "parameters")) == [True, True]
