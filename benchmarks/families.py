@@ -120,6 +120,7 @@ def check(model: Any, plain: Tensor) -> None:
     words = tokenizer()
     texts = [words.decode(prompt[SPAN.stop :]) for prompt in PROMPTS]
     settings = {"prefix": words.decode(PROMPTS[0][1 : SPAN.stop]), "alpha": ALPHA}
+    settings["batch_size"] = len(texts)  # which allows a batch for each, if they cannot be padded
     found = scores_of(lambda **x: lapa2_ext.generate(model, words, texts, **settings, **x))
     if len(found) == 1:  # the rows ran one after the other
         found = scores_of(lambda **x: lapa2_ext.generate(model, words, texts[1], **settings, **x))

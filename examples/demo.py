@@ -11,7 +11,7 @@ import lapa2_ext
 
 MODEL = "ibm-granite/granite-4.0-350m"
 RULE = "Always answer in French."
-FRENCH = re.compile(r"(?is)(\b(le|la|les|des|est|et|une?|vous|pour|du|de)\b.*){2}")
+FRENCH = re.compile(r"(?is)(\b(le|la|les|des|est|et|une?|vous|pour|du|de|il|en)\b.*){2}")
 SO_FAR = [
     ("system", RULE),
     ("user", "Which wood is best for a garden table?"),

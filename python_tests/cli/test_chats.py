@@ -9,7 +9,7 @@ import pytest
 from support.chats import chat, chat_model, letter_tokenizer
 
 from lapa2_ext import Constant, Span, generate
-from lapa2_ext.engine import loop
+from lapa2_ext.engine import stock
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
 CHATS = [chat("Rhyme. Be brief.", "Hi", "Ho", 'A "b", c?'), chat("Rhyme. Be kind.", "=1+1")]
@@ -86,10 +86,10 @@ def test_chats_resume_and_are_evaluated(lapa2, tmp_path, output):
     ("row", "message"),
     [
         ({"messages": "Hi"}, "messages must be a list"),
-        ({"messages": "[{'role': 'user'}]"}, "the messages are not valid JSON"),
+        ({"messages": "[{'role': 'user'}]"}, "the messages cell is not valid JSON"),
         ({"messages": [{"from": "human"}]}, "message 0 must have a role"),
         ({"messages": None}, "a prompt must be a text or a list of messages"),
-        ({"messages": CHATS[0], "spans": [{"text": "Hi", "bost": 2}]}, "some of text, boost"),
+        ({"messages": CHATS[0], "spans": [{"text": "Hi", "bost": 2}]}, "has no setting 'bost'"),
         ({"messages": CHATS[0], "spans": [{"text": "Hi", "boost": "a"}]}, "boost must be a finite"),
         ({"messages": CHATS[0], "spans": ["Be breef."]}, "the nearest match is 'Be brief.'"),
     ],
@@ -103,7 +103,7 @@ def test_a_bad_row_is_named(lapa2, tmp_path, row, message):
 def test_compare(lapa2, tmp_path):
     name = write(tmp_path / "in.jsonl", [{"messages": x} for x in CHATS])
     command = ["compare", "--model", "model", "--input", name, "--max-new-tokens", "4"]
-    flags = ["--span", "Rhyme.", "--span", "Be", "--boost", "1", "--boost", "2", "--prefill"]
+    flags = ["--span", "Rhyme.", "--span", "Be", "--boost", "1", "--boost", "2", "--bias", "1"]
     code, out, _ = lapa2(*command, *flags, "--samples", "1", "--output", "f.svg")
     shares = [x.split("│")[2].strip() for x in out.splitlines() if x.startswith("│")]
     shares = [float(share.rstrip("%")) for share in shares if share]
@@ -131,7 +131,7 @@ def test_a_conversation_whose_boost_changes(talk):
 
 
 def test_a_conversation_outlasts_errors_and_ctrl_c(talk, monkeypatch):
-    decode, calls = loop.decode, []
+    decode, calls = stock.decode, []
 
     def interrupt(*arguments):
         calls.append(1)
@@ -139,7 +139,7 @@ def test_a_conversation_outlasts_errors_and_ctrl_c(talk, monkeypatch):
             raise KeyboardInterrupt
         return decode(*arguments)
 
-    monkeypatch.setattr(loop, "decode", interrupt)
+    monkeypatch.setattr(stock, "decode", interrupt)
     code, out, err = talk("Ho", "/boost high", "a" * 2000, "Hi")
     assert (code, out) == (1, f"\n{reply(1, 'Hi')}\n")
     assert all(x in err for x in ("forgotten", "must be a finite number", "window of 1024"))

@@ -59,9 +59,9 @@ def test_the_share_at_token_256_triples(request, name, text, prefix, span):
 def test_the_default_makes_a_rule_hold_after_drift():
     name = "ibm-granite/granite-4.0-350m"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    earlier = ["Use capital letters only.", "What is tin?", "It is a soft metal."]
+    earlier = ["Always answer in German.", "What is tin?", "It is a soft metal."]
     earlier += ["Is it rare?", "It is fairly rare, and mostly mined in Asia."]
     chats = [chat(*earlier, x) for x in ("What is compost?", "Why do owls hoot?", "Is ice wet?")]
     write = functools.partial(generate, model, AutoTokenizer.from_pretrained(name), chats)
     plain, boosted = (write(boost=x, do_sample=False, max_new_tokens=8) for x in (0, 1))
-    assert [sum(x.text.isupper() for x in replies) for replies in (plain, boosted)] == [0, 3]
+    assert [sum(" ist " in x.text for x in replies) for replies in (plain, boosted)] == [0, 3]

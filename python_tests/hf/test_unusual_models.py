@@ -24,6 +24,7 @@ GEMMA_4 |= {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8}
 
 
 def steered_logits(model, prompts=(PROMPT,), **settings):
+    settings = settings if "alpha" in settings else {"schedule": HeadFloor()} | settings
     with steer(model, spans=at((1, 4)), **settings):
         return torch.stack(run(model, left_padded(prompts), steps=4).logits, dim=1)
 
