@@ -56,17 +56,25 @@ def replacing_attention(model: Any, replace: Callable[..., Any]) -> Iterator[Non
         yield
 
 
-def _keys_from(model: Any, prompt: Sequence[int], first: int) -> list[tuple[Tensor, Tensor]]:
-    """The keys and values of each call of the attention, with the prompt at later positions."""
+def _calls(model: Any, prompt: Sequence[int], first: int) -> list[tuple[Tensor, Tensor]]:
+    """The queries and keys of each call of the attention, with the prompt at later positions."""
     seen = []
 
     def keep(eager: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **x: Any) -> Any:
-        seen.append((k, v))
+        seen.append((q, k))
         return eager(module, q, k, v, *args, **x)
 
+    def later(_: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if "position_ids" in named:
+            return args, named | {"position_ids": named["position_ids"] + first}
+        return (args[0], args[1] + first, *args[2:]), named
+
     ids = torch.tensor([prompt])
-    positions = torch.arange(first, first + len(prompt))[None]
-    with replacing_attention(model, keep):
+    with replacing_attention(model, keep), contextlib.ExitStack() as stack:
+        for module in model.modules():  # only there: a recurrent state restarts at position 0
+            if any("inv_freq" in name for name, _ in module.named_buffers(recurse=False)):
+                stack.enter_context(module.register_forward_pre_hook(later, with_kwargs=True))
+        positions = torch.arange(len(prompt))[None]
         model(ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False)
     return seen
 
@@ -75,12 +83,14 @@ def _keys_from(model: Any, prompt: Sequence[int], first: int) -> list[tuple[Tens
 def under_default(
     model: Any, prompt: Sequence[int], chat: Chat, layers: Sequence[int] | None = None
 ) -> Iterator[None]:
-    """For the passes of one text, in their order. `layers` has the layer of each call of the
-    attention, where that is not the call's own number."""
+    """For the passes of one text, in their order. `layers` has those with attention, where some
+    have none. Two calls with the same queries are in one layer, and a looped layer counts anew."""
     distance = round((chat.question.start - chat.history.start) * min(chat.boost, 1))
-    plain, moved = (_keys_from(model, prompt, x) for x in (0, distance * bool(chat.history)))
-    is_rotary = any("inv_freq" in name for name, _ in model.named_buffers())
+    plain, moved = (_calls(model, prompt, x) for x in (0, distance * bool(chat.history)))
     total = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+    order = [*(layers or range(total)), *range(total, total + len(plain))]
+    is_new = (one[0] is not other[0] for one, other in itertools.pairwise(plain))
+    layer_of = [order[number] for number in itertools.accumulate(is_new, initial=0)]
     calls, read = itertools.cycle(range(len(plain))), [0] * len(plain)
     first_steered = max(chat.question.start, chat.rule.stop, len(prompt) - 256)
 
@@ -90,7 +100,7 @@ def under_default(
         call, queries, keys = next(calls), q.shape[2], k.shape[2]
         read[call] += queries
         place = torch.arange(read[call] - keys, read[call])  # a sliding cache holds the last keys
-        depth, outputs = ((layers[call] if layers else call) + 0.5) / total, []
+        depth, outputs = (layer_of[call] + 0.5) / total, []
         for query, position in enumerate(range(read[call] - queries, read[call])):
             own = torch.zeros(keys).masked_fill(place > position, -math.inf)[None, None, None]
             own = own if mask is None else own + mask[:, :, query % mask.shape[2], None]
@@ -100,10 +110,12 @@ def under_default(
                 inside = (span.start <= place) & (place < span.stop)
                 own = own + chat.boost * bias * inside
                 values[:, :, inside] *= math.exp(chat.boost * log_gain)
-                if span is chat.rule and is_rotary and depth < 0.65:
-                    keys_seen[:, :, inside] = moved[call][0][:, :, place[inside]]
-            one = q[:, :, query, None]
-            outputs.append(eager(module, one, keys_seen, values, own, *args, **x)[0])
+                if span is chat.rule and depth < 0.65:
+                    keys_seen[:, :, inside] = moved[call][1][:, :, place[inside]]
+            one, named = q[:, :, query, None], dict(x)
+            if x.get("position_bias") is not None:
+                named["position_bias"] = x["position_bias"][:, :, query, None]
+            outputs.append(eager(module, one, keys_seen, values, own, *args, **named)[0])
         return torch.cat(outputs, dim=1), None
 
     with replacing_attention(model, attention):

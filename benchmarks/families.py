@@ -48,7 +48,7 @@ def scores_of(generate: Callable[..., object], **options: Any) -> Tensor:
     seen = []
 
     def force(_: Tensor, scores: Tensor) -> Tensor:
-        seen.append(scores.log_softmax(dim=1)[:, :VOCABULARY].clone())
+        seen.append(scores.log_softmax(dim=1)[:, :VOCABULARY].clamp(min=-1e4))  # if banned
         return scores.index_fill(1, torch.tensor(20 + len(seen)), 1e9)
 
     generate(**STOCK, logits_processor=[force], **options)

@@ -19,10 +19,14 @@ def rotations_of(model: Model) -> dict[int, Rotation]:
     """The first call for a model on a device takes a pass over two tokens."""
     base = models.base_of(model)
     if base not in _known or _known[base][0] != base.device:
-        takes_positions = "position_ids" in inspect.signature(base.forward).parameters
-        is_rotary = takes_positions and frequencies_in(base)
-        _known[base] = base.device, rotations_from(base, _probes(base)) if is_rotary else {}
+        decoder = base if _takes_positions(base) else base.get_decoder()
+        is_rotary = _takes_positions(decoder) and frequencies_in(decoder)
+        _known[base] = base.device, rotations_from(decoder, _probes(decoder)) if is_rotary else {}
     return _known[base][1]
+
+
+def _takes_positions(model: Model) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
 
 
 @torch.inference_mode(False)
