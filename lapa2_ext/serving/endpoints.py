@@ -3,7 +3,7 @@ They find the spans before anything is generated or streamed, and then call vLLM
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -51,7 +51,7 @@ class Endpoints:
 
     async def _chat(self, request: Any) -> Any:
         """All that reads the messages runs in a thread, so that other requests go on."""
-        systems = await asyncio.to_thread(words_of, request.messages, *SYSTEM_ROLES)
+        systems = await asyncio.to_thread(_systems_in, request.messages)
         if not (steering := self._steerer.steering(request.lapa2, bool(systems))):
             return None
         if steering.spans is None and not systems:
@@ -86,6 +86,14 @@ class Endpoints:
             return rendered
         prompts = [list(prompt["prompt_token_ids"]) for prompt in rendered]
         return await asyncio.to_thread(self._steerer.for_prompts, prompts, steering)
+
+
+def _systems_in(messages: list[Any]) -> list[str]:
+    """pydantic may leave a list of parts as an iterator, so this first makes a list of each."""
+    for message in messages:
+        if isinstance(message.get("content"), Iterator):
+            message["content"] = [*message["content"]]
+    return words_of(messages, *SYSTEM_ROLES)
 
 
 async def _answer(

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import vllm
-from support.chats import chat
+from support.chats import NAMES, chat
 from support.docs import ROOT, blocks_of
 from support.serving import CASES, CHAT, PLAIN, PROMPT, TOKENIZER, Served, default, place
 
@@ -98,11 +98,13 @@ def test_earlier_turns_stay_cache_hits_under_the_default(llm, served):
 def guards_agree_with_generate(llm, served):
     """Each ban takes away something that the model would have said."""
     greedy = {"do_sample": False, "max_new_tokens": 16, "schedule": RuleGain()}
+    greedy["suppress_tokens"] = blanks = [*map(NAMES.index, " \n")]  # which cannot be banned
     (free,) = generate(served.model, TOKENIZER, CHAT, **greedy)
     never = [x for x in (free.text[1:3], free.text[4:7].swapcase()) if x.strip()]
     (expected,) = generate(served.model, TOKENIZER, CHAT, never=never, **greedy)
     settings = [{"schedule": "RuleGain", "never": x} for x in (never, None)]
     options = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
+    options["logit_bias"] = dict.fromkeys(blanks, -100)
     params = [vllm.SamplingParams(**options, extra_args={"lapa2": x}) for x in settings]
     outputs = llm.generate([{"prompt_token_ids": PROMPT}] * 2, params, use_tqdm=False)
     assert [[*x.outputs[0].token_ids] for x in outputs] == [expected.token_ids, free.token_ids]

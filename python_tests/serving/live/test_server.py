@@ -147,12 +147,13 @@ def test_completions_each_find_their_own_span(client, served):
 
 
 def test_the_echo_guard_runs(client):
-    def after(prompt, **settings):
-        body = {"lapa2": {"spans": ["ab:"], **settings}, "logit_bias": {NAMES.index("b"): 100}}
+    def after(prompt, guard=True):
+        settings = {"spans": ["ab:"], "schedule": {"name": "RuleGain", "echo_guard": guard}}
+        body = {"lapa2": settings, "logit_bias": {NAMES.index("b"): 100}}
         options = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "extra_body": body}
         return client.completions.create(model="tiny", **options).choices[0].text
 
-    assert after("ab: xa", alpha=1) == after("ab: xy") == "b" != after("ab: xa")
+    assert after("ab: xa", guard=False) == after("ab: xy") == "b" != after("ab: xa")
 
 
 @pytest.mark.parametrize("stream", [False, True])
