@@ -22,6 +22,7 @@ from lapa2_ext.prompts.tokens import CONTINUATION, PARTIAL, anchor_of, bytes_nam
 # Shorter ones would take common syllables with them.
 _CUT_FROM = 4
 _SPACES = re.compile(r"\s+")
+_SEAM = re.compile(r"(?<=[^\W\d_])(?=\d)|(?<=\d)(?=[^\W\d_])")  # between a letter and a digit
 
 
 def _folded(text: str) -> str:
@@ -72,7 +73,9 @@ class Ban:
     """One row's texts."""
 
     def __init__(self, vocabulary: Vocabulary, texts: Iterable[str]) -> None:
-        whole = (unicodedata.normalize("NFC", text).strip() for text in texts)
+        whole = [unicodedata.normalize("NFC", text).strip() for text in texts]
+        # A model that may not write MAPLE40 takes MAPLE-40 next.
+        whole += [_SEAM.sub(joint, x) for x in whole if len(x) >= _CUT_FROM for joint in "-_ "]
         self._texts = {_folded(x[:-1] if len(x) >= _CUT_FROM else x).strip() for x in whole}
         self._vocabulary, self._longest = vocabulary, max(map(len, self._texts), default=0)
         self._always = [token for text in self._texts for token in vocabulary.holding(text)]

@@ -55,6 +55,8 @@ def tokenizer(request):
         ("MAPLE40", "Use MAPLE40.", True),
         ("MAPLE40", "use maple40", True),
         ("MAPLE40", "It is MAPLE4!", True),
+        ("MAPLE40", "It is MAPLE-40!", True),
+        ("MAPLE40", "maple 40", True),
         ("MAPLE40", "Maple syrup, 40 ml", False),
         ("Voltaro", "(VOLTAR", True),
         ("Voltaro", "the voltage", False),
