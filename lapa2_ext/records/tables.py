@@ -12,6 +12,8 @@ from lapa2_ext.records.source import MAX_RECORD, Record, Source, blaming
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # for one column, where a comma is part of the text
 _TITLE_LINES = 50  # at most
+_FENCE = "```"  # around a table that was copied from Markdown
+_PREAMBLE = re.compile(rf"sep=|#|{_FENCE}|\w[\w ]{{0,30}}:[ ,;\t]")  # surely no record
 _QUOTING = "a text that holds {!r} or a line break needs double quotes"
 _CUT = "so the row seems to be cut off; complete it or remove it"
 
@@ -86,7 +88,8 @@ def read(source: Source, columns: Columns) -> Iterator[Record]:
     spills = _Spills(source, header, needed)
     for row in _rows(source, header, quoted):
         line, cells, stripped = row.line, row.cells, [cell.strip() for cell in row.cells]
-        if not any(stripped) or (len(names) > 1 and stripped == header.names):
+        is_blank = not any(stripped) or (header.line > 1 and stripped == [_FENCE])
+        if is_blank or (len(names) > 1 and stripped == header.names):
             continue
         count = f"{len(cells)} cells under a header of {len(names)}"
         if len(cells) < len(names) and (is_ours or not row.last_line.endswith("\n")):
@@ -127,7 +130,7 @@ def _require_clear_header(source: Source, header: Header, rivals: list[Header]) 
     """The lines above it are left out, so they must be a title and no records."""
     lines = [*itertools.islice(source.lines(), header.line + 1), ""]
     above, below = lines[: header.line - 1], lines[header.line]
-    if not any(line.strip() and not line.startswith("sep=") for line in above) and not rivals:
+    if not any(line.strip() and not _PREAMBLE.match(line) for line in above) and not rivals:
         return
     cells = _names(above[-1], header.delimiter) if above else []
     if rivals and (header.spaced or rivals[0].spaced or not fits(source, header)):
