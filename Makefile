@@ -37,7 +37,7 @@ ctest: $(VENV)/.tools
 	$(BIN)/ctest --test-dir build/tests --parallel 2 --output-on-failure
 
 pytest: $(VENV)/.tools
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 # The wheel is built from the sdist, and runs the main job in another folder. The CUDA build, which
 # takes minutes, is left to the other targets.

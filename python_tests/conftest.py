@@ -19,6 +19,14 @@ ROOT = Path(__file__).parent.parent
 collect_ignore = [] if find_spec("vllm") else ["serving/live"]  # `make test-vllm` runs these
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share their fixtures, and all that use the emulator share its build."""
+    for item in items:
+        group = "emulator" if item.path.parent.name == "ops" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
