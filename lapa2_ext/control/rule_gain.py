@@ -61,7 +61,8 @@ def biases_and_gains(
     """
     in_reply = past_prompt > -header
     opens = in_reply & (past_prompt <= 0)  # these queries lead to the first new token
-    rule, history, question = (boost.clamp(max=MOST_BOOST) * (role == x.value) for x in Role)
+    roles = Role.RULE, Role.HISTORY, Role.QUESTION  # torch 2.11 cannot trace a loop over an enum
+    rule, history, question = (boost.clamp(max=MOST_BOOST) * (role == x.value) for x in roles)
 
     diluted = _DILUTION_POWER * rule * (length / size).clamp(1, _MOST_DILUTION).log()
     pressed = diluted + _OPENING_GAIN * rule * (opens & (distance > 0))
