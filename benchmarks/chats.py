@@ -1,6 +1,6 @@
 """Time and memory for 16 chats with one long system message, against the stock loop with no bias.
 
-Ours has the default for rules, with calibrated heads. Each loop runs in a process of its own.
+Ours has calibrated heads. Each loop runs in a process of its own.
 """
 
 import multiprocessing
