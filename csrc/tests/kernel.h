@@ -47,9 +47,9 @@ namespace testing {
 inline lapa2::Plan chosen_plan(const lapa2::Params& p) { return lapa2::choose_plan(p); }
 inline void run_kernel(lapa2::Params p) {
   const auto move = [](auto&... pointers) { ((pointers = on_target(pointers)), ...); };
-  move(p.q.data, p.k.data, p.v.data, p.spans, p.bias, p.key_mask, p.kv_start, p.kv_len, p.sinks);
-  move(p.block_table, p.floors, p.gate_weights, p.gate_inputs, p.gate_gains, p.out, p.share,
-       p.workspace);
+  move(p.q.data, p.k.data, p.v.data, p.spans, p.bias.data, p.key_mask, p.kv_start, p.kv_len);
+  move(p.gain.data, p.span_q.data, p.span_q_mask, p.sinks, p.block_table, p.floors);
+  move(p.gate_weights, p.gate_inputs, p.gate_gains, p.out, p.share, p.workspace);
   launch_on_target([&] { lapa2::launch_attention(p, nullptr); });
 }
 

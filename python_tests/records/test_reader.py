@@ -158,7 +158,7 @@ def test_another_column_displaces_ours_and_nothing_is_lost(tmp_path):
         ("a.csv", "id,prompt,id\na,b,c", "two columns are named 'id'"),
         ("a.txt", "A title\nid,prompt\n1,a", "line 2: this may be a table's header"),
         ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: not UTF-8 text"),
-        ("a.jsonl.gz", gzip.compress(b"{}"), "compressed with gzip"),
+        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "compressed with gzip"),
         ("a.txt", lzma.compress(b"a"), "compressed with xz"),
         ("a.csv", bz2.compress(b"a"), "compressed with bzip2"),
         ("a.csv", "prompt,text,format_version\na,b,1\nc,d", "line 3: .* cut off"),

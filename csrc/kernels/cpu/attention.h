@@ -157,8 +157,8 @@ class Attention {
   // The next chunk's keys and values, in the order in which to prefetch them. Scattered blocks
   // arrive sooner if the chunk's two halves take turns.
   const T* upcoming(unsigned i) const {
-    return (i % 2 ? next_->values
-                  : next_->keys)[p_.block_table ? i / 4 + i / 2 % 2 * (kChunk / 2) : i / 2];
+    const unsigned key = p_.block_table ? i / 4 + i / 2 % 2 * (kChunk / 2) : i / 2;
+    return i % 2 ? next_->values[key] : next_->keys[key];
   }
 
   void score() {
