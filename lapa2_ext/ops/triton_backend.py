@@ -151,8 +151,9 @@ def _tiles(x: Inputs, itemsize: int) -> dict[str, int]:
 
     most = _TILE_BYTES // (power_of_two(max(x.q.shape[3], x.v.shape[3])) * itemsize)
     vectors = x.q.shape[:3].numel() // (len(x.spans) * x.k.shape[1])  # of a row's KV head
+    room = most if x.span_q is None else max(most // 2, 16)  # the two queries share a tile's bytes
     return {
-        "VECTORS": min(power_of_two(vectors), most, 64),
+        "VECTORS": min(power_of_two(vectors), room, 64),
         "KEYS": min(most, 64),
         "num_warps": 4,
         "num_stages": 3 if itemsize == 2 else 2,
