@@ -22,7 +22,10 @@ serve-demo: $(VLLM)/.installed
 	$(VLLM)/bin/python -m lapa2_ext serve HuggingFaceTB/SmolLM2-135M-Instruct --port $(PORT) \
 	  --dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --kv-cache-memory-bytes 1G
 
-test: lint ctest pytest wheel test-vllm
+# vLLM's tests use about one core, so they run beside the C++ ones.
+test: lint
+	$(MAKE) --jobs 2 --output-sync ctest test-vllm
+	$(MAKE) pytest wheel
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
