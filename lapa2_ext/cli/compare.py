@@ -106,7 +106,7 @@ def compare(
     for row in plain:
         with blaming(row.record.place):
             comparison.boosted_texts(row)
-    is_chat = any(row.steering.chat or not isinstance(row.prompt, str) for row in plain)
+    is_chat = any(row.steering.is_chat(row.prompt) for row in plain)
     name = model or (flags.DEFAULT_CHAT_MODEL if is_chat else flags.DEFAULT_MODEL)
     network, tokenizer = inputs.load_model(name, device, dtype, heads)
 

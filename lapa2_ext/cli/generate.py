@@ -141,7 +141,7 @@ def generate(
     chat = boosts = rules = False
     for row in map(rows.row, records):
         has_messages = not isinstance(row.prompt, str)  # which have a warning of their own
-        chat |= row.steering.chat or has_messages
+        chat |= row.steering.is_chat(row.prompt)
         boosts |= any(row.steering.prefixes) or bool(row.steering.spans) or has_messages
         rules |= has_rule(row.prompt, row.steering)
     rows = dataclasses.replace(rows, has_rules=rules)

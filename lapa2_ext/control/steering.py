@@ -151,6 +151,10 @@ class Steering:
         """One for each branch of the method."""
         return tuple(self.method.branches()) if self.method else (self.prefix or self.system,)
 
+    def is_chat(self, prompt: object) -> bool:
+        """Whether the row with this text or list of messages is laid out as a chat."""
+        return self.chat or not isinstance(prompt, str)
+
     def texts(self) -> list[str]:
         return [prefix for prefix in self.prefixes if isinstance(prefix, str)]
 

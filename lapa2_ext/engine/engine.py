@@ -59,7 +59,7 @@ class RequestGroup:
 
     @property
     def is_chat(self) -> bool:
-        return self.steering.chat or not isinstance(self.prompt, str)
+        return self.steering.is_chat(self.prompt)
 
     @property
     def widths(self) -> set[int]:

@@ -62,9 +62,9 @@ def score(
 
     `options` are the settings of `generate`, such as `spans` and `boost`, and the template's.
 
-    A continuation is tokenized alone, and gets no end token. One prompt serves any number of
-    continuations, and one continuation any number of prompts. Logits processors, the echo guard
-    among them, take no part.
+    A continuation is tokenized apart from its prompt, and gets no end token. One prompt serves any
+    number of continuations, and one continuation any number of prompts. Logits processors, the
+    echo guard among them, take no part.
     """
     listed = listed_prompts(prompts)
     texts = [continuations] if isinstance(continuations, str) else list(continuations)
@@ -99,7 +99,7 @@ def score(
 
 def _batches(engine: Engine, rows: Sequence[_Row], size: int | None) -> Iterator[list[int]]:
     """The numbers of rows of like length, so that little is spent on padding."""
-    widths = [max(len(x.ids) for x in group.requests) + len(ids) for group, ids in rows]
+    widths = [max(group.widths) + len(ids) for group, ids in rows]
     batch: list[int] = []
     for number in sorted((i for i, row in enumerate(rows) if row[1]), key=widths.__getitem__):
         group, ids = rows[number]

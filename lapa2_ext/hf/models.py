@@ -37,6 +37,10 @@ def text_config(model: Model) -> PreTrainedConfig:
     return base_of(model).config.get_text_config(decoder=True)
 
 
+def takes_positions(model: PreTrainedModel) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
 def prompt_adapter(model: Model) -> Any:
     """The config of a PEFT prefix or prompt adapter, or None."""
     adapter = getattr(model, "active_peft_config", None)

@@ -1,6 +1,5 @@
 """Probing a transformers model for the rotation of each layer."""
 
-import inspect
 import weakref
 
 import torch
@@ -19,14 +18,10 @@ def rotations_of(model: Model) -> dict[int, Rotation]:
     """The first call for a model on a device takes a pass over two tokens."""
     base = models.base_of(model)
     if base not in _known or _known[base][0] != base.device:
-        decoder = base if _takes_positions(base) else base.get_decoder()
-        is_rotary = _takes_positions(decoder) and frequencies_in(decoder)
+        decoder = base if models.takes_positions(base) else base.get_decoder()
+        is_rotary = models.takes_positions(decoder) and frequencies_in(decoder)
         _known[base] = base.device, rotations_from(decoder, _probes(decoder)) if is_rotary else {}
     return _known[base][1]
-
-
-def _takes_positions(model: Model) -> bool:
-    return "position_ids" in inspect.signature(model.forward).parameters
 
 
 @torch.inference_mode(False)

@@ -1,7 +1,6 @@
 """Which models and options can be steered: every refusal, and the quirks of single families."""
 
 import contextlib
-import inspect
 import math
 import sys
 from collections.abc import Iterable, Iterator
@@ -82,7 +81,7 @@ def obstacle(model: Model) -> str | None:
     name, adapter = type(base).__name__, getattr(model, "active_peft_config", None)
     if not (_uses_attention_interface(base) and base.is_backend_compatible()):
         return f"{name} does not support custom attention functions"
-    if "position_ids" not in inspect.signature(base.forward).parameters:
+    if not models.takes_positions(base):
         return f"{name} takes no position_ids"
     kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
     if getattr(base, "_is_stateful", False) or kinds - _PLAIN_CACHES:
@@ -135,7 +134,7 @@ def takes_padding(model: Model) -> bool:
     lacks_attention = len(kinds) < models.chosen_layers(model, None).total
     is_recurrent = lacks_attention or getattr(base, "_is_stateful", False)
     return (
-        "position_ids" in inspect.signature(base.forward).parameters
+        models.takes_positions(base)
         and "indexed_attention" not in kinds
         and (
             not is_recurrent

@@ -70,7 +70,7 @@ class InputRow:
 
 
 def has_rule(prompt: str | Messages, steering: Steering) -> bool:
-    is_chat = steering.chat or not isinstance(prompt, str)
+    is_chat = steering.is_chat(prompt)
     return bool(steering.spans or cells.systems_of(prompt) or (is_chat and steering.texts()))
 
 

@@ -183,7 +183,7 @@ class RequestBuilder:
             prefix if isinstance(prefix, str) else "",
             steering.anchor_strength is not None,
         )
-        if isinstance(prompt, str) and not steering.chat:
+        if not steering.is_chat(prompt):
             layout = self._plain(text, prompt, name)
         elif self._joint is not None:
             raise ValueError("the reference layout has no chat; use a prefix")
