@@ -1,5 +1,6 @@
 """The GPU report gets one short visit, so it is rehearsed here with stages that fail and hang."""
 
+import contextlib
 import json
 import runpy
 import sys
@@ -51,8 +52,11 @@ def test_the_deadline_stops_a_stage_with_its_children_and_starts_no_other(rehear
     child = "import subprocess as s; p = s.Popen(['sleep', '600']); print(p.pid); p.wait()"
     _, stages, outcomes = rehearse(stage("hangs", child), stage("late", TABLE), seconds=3)
     assert outcomes == ["out of time", "not run"]
-    pid = int(stages["hangs"]["log"][0])
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    with contextlib.suppress(psutil.NoSuchProcess):
+        sleeper, patience = psutil.Process(int(stages["hangs"]["log"][0])), time.monotonic() + 60
+        while sleeper.status() != psutil.STATUS_ZOMBIE:  # it dies when it is next scheduled
+            assert time.monotonic() < patience
+            time.sleep(0.05)
 
 
 def test_nothing_runs_after_a_failed_build(rehearse):
