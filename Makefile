@@ -12,10 +12,15 @@ SITE := lib/python3*/site-packages
 PIP := $(BIN)/python -m pip install --quiet
 CPP := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 EXTENSION := $(filter csrc/kernels/% csrc/bindings/%,$(CPP)) $(shell find csrc/kernels csrc/bindings -name CMakeLists.txt)
+EXTENSION += pyproject.toml setup.py CMakeLists.txt csrc/kernels/find_nvcc.cmake
+HAS_GPU := $(shell nvidia-smi --list-gpus 2> /dev/null | grep ^GPU)
+
+# An egg-info that an sdist left would hide new entry points.
+install = rm -rf lapa2_ext.egg-info && $(1) $(PIP) --no-build-isolation --editable . && touch $@
 
 .PHONY: demo serve-demo test lint ctest pytest wheel test-vllm test-arm test-oldest format
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.usable
 	$(BIN)/python examples/demo.py
 
 serve-demo: $(VLLM)/.installed
@@ -34,8 +39,9 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# The extension has the kernels for each generation of cards, so the tests' programs need only one.
 ctest: $(VENV)/.tools
-	$(BIN)/cmake -S . -B build/tests -G Ninja
+	$(BIN)/cmake -S . -B build/tests -G Ninja -DCMAKE_CUDA_ARCHITECTURES=$(if $(HAS_GPU),native,90-real)
 	$(BIN)/cmake --build build/tests
 	$(BIN)/ctest --test-dir build/tests --parallel 2 --output-on-failure
 
@@ -46,7 +52,8 @@ pytest: $(VENV)/.tools
 # takes minutes, is left to the other targets.
 wheel: $(VENV)/.tools
 	rm -rf build/wheel
-	CMAKE_ARGS=-DLAPA2_CUDA=OFF $(BIN)/python -m build --no-isolation --outdir build/wheel > /dev/null
+	LAPA2_REQUIRE_KERNELS=1 CMAKE_ARGS=-DLAPA2_CUDA=OFF \
+	  $(BIN)/python -m build --no-isolation --outdir build/wheel > /dev/null
 	tar -tf build/wheel/*.tar.gz | grep -q kernels/launch.cu
 	$(PIP) --no-deps --target build/wheel/site build/wheel/*.whl
 	cd build/wheel && export PYTHONPATH=$$PWD/site \
@@ -79,10 +86,14 @@ $(VENV)/.created:
 	$(PIP) "$(TORCH)" $(PINS) "setuptools>=77" wheel cmake ninja pybind11
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.created pyproject.toml setup.py CMakeLists.txt $(EXTENSION)
-	rm -rf lapa2_ext.egg-info  # one that an sdist left would hide the new entry points
-	$(PIP) --no-build-isolation --editable .
-	touch $@
+# The demo builds what this machine can and needs. The tests need every kernel.
+$(VENV)/.usable: $(VENV)/.created $(EXTENSION)
+	rm -f $(VENV)/.installed
+	$(call install,CMAKE_ARGS=$(if $(HAS_GPU),-DCMAKE_CUDA_ARCHITECTURES=native,-DLAPA2_CUDA=OFF))
+
+$(VENV)/.installed: $(VENV)/.created $(EXTENSION)
+	$(call install,LAPA2_REQUIRE_KERNELS=1)
+	touch $(VENV)/.usable
 
 $(VENV)/.tools: requirements-dev.txt | $(VENV)/.installed
 	$(PIP) -r requirements-dev.txt

@@ -1,40 +1,68 @@
-"""Times whole generations, sampled with top-k 200, against the stock `generate()` with no bias."""
+"""Times whole generations under the defaults, against the stock `generate()` with no bias.
+
+Texts go on from a prefix and are sampled with top-k 200. Chats have a rule and an earlier turn, and
+are greedy. On a CPU, llama.cpp runs the chats' sizes too, if it is installed.
+"""
 
 import functools
+import statistics
+import tempfile
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import harness
+import llama_cpp
 import torch
-from models import PREFIX, PROMPT, random_model
+from models import PREFIX, PROMPT, random_chats, random_model, unsteered
 
 import lapa2_ext
 
-# The model's shape, its numbers of rows, the new tokens and the rounds.
-SETTINGS = {"cpu": ("gpt2", [16], 256, 3), "cuda": ("Llama-3-8B", [1, 32], 256, 1)}
-QUICK = ("tiny", [2], 8, 1)
+Runs = dict[str, Callable[..., object]]
 
 
-def contenders(model: Any, tokenizer: Any, rows: int) -> dict[str, Callable[..., object]]:
+class Work(NamedTuple):
+    model: str
+    kind: str
+    rows: int
+    tokens: int
+
+
+WORK = {
+    "cpu": [
+        *(Work("gpt2", "texts", rows, 256) for rows in (16, 1)),
+        *(Work("SmolLM2-360M", "chats", rows, tokens) for rows, tokens in ((16, 128), (1, 64))),
+    ],
+    "cuda": [Work("Llama-3-8B", "chats", rows, 256) for rows in (1, 32)],
+}
+QUICK = [Work("tiny", "texts", 2, 8), Work("tiny", "chats", 2, 8)]
+ROUNDS = {"cpu": 3, "cuda": 1}
+CHAT_TOKENS = 64
+
+
+def for_texts(model: Any, tokenizer: Any, rows: int) -> Runs:
     ids = torch.tensor([tokenizer.encode(f"1 {PREFIX} {PROMPT}")], device=model.device)
     sampling = {"do_sample": True, "top_k": 200, "num_return_sequences": rows}
     stock = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **sampling}
-
-    def steer(**options: Any) -> object:
-        with lapa2_ext.steer(
-            model, spans=[lapa2_ext.Span(positions=(1, 4))], schedule=lapa2_ext.HeadFloor()
-        ):
-            return model.generate(**stock, **options)
-
-    ours = functools.partial(
-        lapa2_ext.generate, model, tokenizer, PROMPT, batch_size=rows, **sampling
-    )
-    air = lapa2_ext.Air(PREFIX, against="7 8 9")
+    spans = [lapa2_ext.Span(positions=(1, 4), schedule=lapa2_ext.HeadFloor())]
     return {
-        "stock": functools.partial(model.generate, **stock),
-        "steer": steer,
-        "generate": functools.partial(ours, prefix=PREFIX),
-        "generate, Air": functools.partial(ours, method=air),
+        "stock": functools.partial(unsteered, model, **stock),
+        "steered": functools.partial(lapa2_ext.steered(model, spans=spans).generate, **stock),
+        "generate": functools.partial(
+            lapa2_ext.generate, model, tokenizer, PROMPT, prefix=PREFIX, batch_size=rows, **sampling
+        ),
+    }
+
+
+def for_chats(model: Any, tokenizer: Any, rows: int) -> Runs:
+    chats, inputs = random_chats(model, tokenizer, rows, system=16, each=(CHAT_TOKENS - 25) // 3)
+    stock = {**inputs, "do_sample": False}
+    return {
+        "stock": functools.partial(unsteered, model, **stock),
+        "steered": functools.partial(lapa2_ext.steered(model, tokenizer).generate, **stock),
+        "generate": functools.partial(
+            lapa2_ext.generate, model, tokenizer, chats, batch_size=rows, do_sample=False
+        ),
     }
 
 
@@ -44,35 +72,58 @@ def logits_of(run: Callable[..., object], **options: Any) -> torch.Tensor:
 
     def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         seen.append(scores.clone())
-        scores[:, 7 + len(seen)] = 1e4
-        return scores
+        return torch.zeros_like(scores).index_fill(1, ids.new_tensor([20 + len(seen)]), 1e4)
 
     run(max_new_tokens=6, logits_processor=[force], **options)
     return torch.stack(seen)
 
 
-def check(runs: dict[str, Callable[..., object]], tolerance: float) -> None:
+def check(runs: Runs, tolerance: float) -> None:
     for actual, expected in (
         (logits_of(runs["generate"], schedule=lapa2_ext.Constant(0)), logits_of(runs["stock"])),
-        (logits_of(runs["generate"]), logits_of(runs["steer"])),
+        (logits_of(runs["generate"]), logits_of(runs["steered"])),
     ):
-        error = (actual - expected).norm() / expected.norm()
+        is_open = actual.isfinite()  # the guard against recitals may ban a token
+        error = (actual - expected)[is_open].norm() / expected[is_open].norm()
         if not error <= tolerance:
             raise SystemExit(f"the logits are off by {error:.1%}")
 
 
+def timers_for(work: Work, model: Any, runs: Runs, folder: Path) -> dict[str, Callable[[], float]]:
+    timers: dict[str, Callable[[], float]] = {
+        name: functools.partial(
+            harness.seconds, functools.partial(run, max_new_tokens=work.tokens), model.device.type
+        )
+        for name, run in runs.items()
+    }
+    if work.kind != "chats" or model.device.type != "cpu":
+        return timers
+    if not llama_cpp.is_installed():
+        harness.remark("llama.cpp was not measured: it is not installed")
+        return timers
+    llama_cpp.save(model, folder)
+    sizes = work.rows, CHAT_TOKENS, work.tokens
+    return timers | {
+        f"llama.cpp, {name}": functools.partial(llama_cpp.seconds, folder / name, *sizes)
+        for name in llama_cpp.PRECISIONS
+    }
+
+
 def main() -> None:
-    options = harness.arguments(__doc__)
-    shape, row_counts, tokens, rounds = QUICK if options.quick else SETTINGS[options.device]
-    (model, tokenizer), table = random_model(shape, options.device), harness.Table()
-    for rows in row_counts:
-        runs = contenders(model, tokenizer, rows)
+    options, table = harness.arguments(__doc__), harness.Table()
+    load = functools.lru_cache(maxsize=1)(random_model)
+    for work in QUICK if options.quick else WORK[options.device]:
+        model, tokenizer = load(work.model, options.device)
+        runs = (for_chats if work.kind == "chats" else for_texts)(model, tokenizer, work.rows)
         check(runs, tolerance=1e-4 if model.dtype == torch.float32 else 0.15)
-        calls = {name: functools.partial(run, max_new_tokens=tokens) for name, run in runs.items()}
-        times = harness.medians(calls, rounds, options.device)
+        with tempfile.TemporaryDirectory() as folder:
+            timers = timers_for(work, model, runs, Path(folder))
+            rounds = range(1 if options.quick else ROUNDS[options.device])
+            laps = [{name: timer() for name, timer in timers.items()} for _ in rounds]
+        times = {name: statistics.median(lap[name] for lap in laps) for name in timers}
         for name, time in times.items():
-            case = {"model": shape, "rows": rows, "tokens": tokens, "loop": name}
-            table.add({**case, "seconds": time, "vs stock": times["stock"] / time})
+            row = {"loop": name, "seconds": time, "vs stock": times["stock"] / time}
+            table.add(work._asdict() | row)
 
 
 if __name__ == "__main__":

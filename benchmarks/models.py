@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 _LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "num_key_value_heads": 8}
@@ -37,13 +38,34 @@ def random_model(shape: str, device: str) -> tuple[Any, Any]:
     """A model that never ends a text, and a tokenizer that reads "5 6" as the tokens 5 and 6."""
     config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=1, eos_token_id=None)
     torch.manual_seed(0)
-    # cuDNN builds a plan for each new length, which would make the stock loop a straw man.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     with torch.device(device):
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     words = Tokenizer(WordLevel({str(token): token for token in range(10)}, "0"))
     words.pre_tokenizer = WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="1")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="1", pad_token="0")
+    tokenizer.padding_side = "left"
     tokenizer.chat_template = "{% for message in messages %}8 {{ message.content }} 9 {% endfor %}8"
     return model, tokenizer
+
+
+def random_chats(model: Any, tokenizer: Any, rows: int, system: int, each: int) -> tuple[Any, Any]:
+    """Chats with one system message, an earlier turn and a question, and the stock loop's inputs.
+    `system` and `each` count the messages' tokens, and every other question has one fewer."""
+
+    def message(role: str, count: int) -> dict[str, str]:
+        return {"role": role, "content": " ".join(map(str, torch.randint(2, 8, (count,)).tolist()))}
+
+    rule, roles = message("system", system), ("user", "assistant")
+    chats = [
+        [rule, *(message(role, each) for role in roles), message("user", each - row % 2)]
+        for row in range(rows)
+    ]
+    inputs = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
+    return chats, {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask")}
+
+
+def unsteered(model: Any, **options: Any) -> Any:
+    """The stock loop without cuDNN, whose plan for each new length would make it a straw man."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return model.generate(**options)

@@ -1,5 +1,5 @@
 """Times each option of the op against a plain call, in microseconds: paging, a shared prefix, a
-window, floors, gates, and a gain with a second query. Each result is checked first."""
+window, floors, gates, a gain with a second query, and FP8. Each result is checked first."""
 
 import argparse
 import functools
@@ -12,7 +12,7 @@ from op import DTYPES, ROUND_BYTES, Shape
 
 import lapa2_ext
 from lapa2_ext.ops.attention import attend
-from lapa2_ext.ops.inputs import Inputs
+from lapa2_ext.ops.inputs import FLOAT8, Inputs
 
 SHAPES = {
     "cpu": [Shape(16, 32, 8, 2176, 128), Shape(16, 12, 12, 2176, 64)],
@@ -50,6 +50,9 @@ def variants(x: Inputs) -> dict[str, Inputs]:
     rule = {"gain": torch.full((rows, 1), 1.5), "span_q": x.q.flip(3)}
     return {
         "plain": x,
+        **(
+            {"FP8": x._replace(k=x.k.to(FLOAT8), v=x.v.to(FLOAT8))} if x.backend == "triton" else {}
+        ),
         "gain and second query": x._replace(**rule),
         "paged": paged(x, side_by_side=False),
         "paged as in vLLM": paged(x, side_by_side=True),

@@ -2,16 +2,19 @@
 the throughput of `vllm bench serve` with every request steered, beside stock vLLM's."""
 
 import contextlib
+import functools
 import json
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-import timeit
 import urllib.request
+from collections.abc import Callable, Iterator
 from importlib import util
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import harness
 import numpy as np
@@ -22,38 +25,86 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from lapa2_ext.attention.formula import Column
+from lapa2_ext.attention.rotation import Frequencies, Rotation
 from lapa2_ext.control.heads import Role
-from lapa2_ext.control.rule_gain import Part
-from lapa2_ext.control.schedules import HeadFloor, RuleGain
+from lapa2_ext.control.rule_gain import Band, Part
+from lapa2_ext.control.schedules import RuleGain
 from lapa2_ext.control.spans import TokenSpan
+from lapa2_ext.ops import backends, kernels, triton_backend
 from lapa2_ext.serving import biases
-from lapa2_ext.serving.steps import Planner
+from lapa2_ext.serving.planner import Planner
+from lapa2_ext.serving.steps import Layer
 
-REQUESTS = 256
+REQUESTS, LAYERS = 256, 32
 # The model's shape, the requests, and the tokens of a prompt and of a reply.
 SETTINGS, QUICK = ("Llama-3-8B", 512, 512, 256), ("tiny", 4, 32, 4)
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 
 
-def host_time(device: str, prefills: int) -> float:
-    """In milliseconds, with all the spans that a request can have. No layer adds to it."""
+@contextlib.contextmanager
+def without_launches() -> Iterator[None]:
+    """On a CPU: the calls take a GPU's way, up to the launches, and stop there."""
+
+    class Idle:
+        def __getitem__(self, grid: object) -> Callable[..., None]:
+            return lambda **arguments: None
+
+    idle = SimpleNamespace(attend=Idle(), merge=Idle())
+    with (
+        patch.object(backends, "kernel_for", lambda x: kernels if x.is_decode else triton_backend),
+        patch.object(kernels, "attend", functools.partial(kernels.attend, op=lambda *_: None)),
+        patch.object(triton_backend, "module", lambda: idle),
+        patch.object(triton_backend, "target", lambda _: triton_backend.Target(396, (9, 0))),
+    ):
+        yield
+
+
+def host_time(device: str, prefills: int) -> dict[str, float]:
+    """In milliseconds, for a step under the default that no graph replays. A CPU has to compute
+    what a GPU's host only enqueues, so there the heads are tiny and the prefills short."""
+    heads, kv_heads, size, chunk = (32, 8, 128, 512) if device == "cuda" else (1, 1, 2, 32)
     spans = [
-        TokenSpan(range(i, i + 9), RuleGain(), part=Part(Role.RULE, 9, 3, 50)) for i in range(7)
+        TokenSpan(range(9 * role, 9 * role + 9), RuleGain(), part=Part(role, 9, 3, 50))
+        for role in Role
     ]
-    one = biases.rows_of([*spans, TokenSpan(range(20, 30), HeadFloor())], 100)
-    slots, rows = np.arange(REQUESTS), np.repeat(one[None], REQUESTS, axis=0)
-    counts = [1] * (REQUESTS - prefills) + [512] * prefills
-    starts, planner = np.cumsum([0, *counts]), Planner(REQUESTS, False, True, torch.device(device))
-    tensors = (
-        torch.full((starts[-1],), 600, device=device),
-        torch.tensor(starts, dtype=torch.int32, device=device),
-        torch.full((REQUESTS,), 601, dtype=torch.int32, device=device),
-        torch.zeros(REQUESTS, 64, dtype=torch.int32, device=device),
+    rows = np.zeros((REQUESTS, biases.MAX_SPANS, len(Column)), np.float32)
+    rows[:, : len(spans)] = biases.rows_of(spans, 100)
+    counts = [1] * (REQUESTS - prefills) + [chunk] * prefills
+    starts = np.cumsum([0, *counts])
+    with torch.device(device):
+        tensors = (
+            torch.full((starts[-1],), 600),
+            torch.tensor(starts, dtype=torch.int32),
+            torch.full((REQUESTS,), 601, dtype=torch.int32),
+            torch.zeros(REQUESTS, 64, dtype=torch.int32),
+        )
+        q, out = torch.zeros(2, starts[-1], heads, size, dtype=torch.bfloat16)
+        cache, column = q.new_zeros(1, kv_heads, 16, 2 * size), torch.arange(size)
+        (rotary := torch.nn.Module()).register_buffer("inv_freq", torch.ones(size // 2))
+    rotation = Rotation(
+        Frequencies(rotary, "inv_freq"), column // 2, column ^ 1, column % 2 * 2 - 1
     )
-    times = timeit.repeat(
-        lambda: planner.plan(rows[slots], starts, max(counts), *tensors), number=1, repeat=200
-    )
-    return float(np.median(times)) * 1e3
+    bands = [Band.of(layer, LAYERS) for layer in range(LAYERS)]
+    layers = [Layer(band, rotation if band.sees_from_near else None, False) for band in bands]
+    planner = Planner(REQUESTS, 1, False, True, torch.device(device))
+
+    def lap() -> tuple[float, float]:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        begin = time.perf_counter()
+        step = planner.plan(rows.copy(), starts, max(counts), *tensors)
+        planned = time.perf_counter()
+        for layer in layers:
+            step.attend(q, *cache.chunk(2, dim=3), out, layer)
+        return planned - begin, time.perf_counter() - begin
+
+    with (
+        torch.inference_mode(),
+        without_launches() if device == "cpu" else contextlib.nullcontext(),
+    ):
+        medians = np.median([lap() for _ in range(100)], axis=0) * 1e3
+    return {"ms to plan": float(medians[0]), "ms on the host": float(medians[1])}
 
 
 def save_model(shape: str, folder: str) -> None:
@@ -74,8 +125,8 @@ def wait_for(server: subprocess.Popen[bytes], port: int) -> None:
     raise SystemExit("the server did not start")
 
 
-def throughput(folder: str, is_steered: bool, device: str, sizes: list[int]) -> float:
-    """Output tokens a second."""
+def throughput(folder: str, is_steered: bool, cache: str, device: str, sizes: list[int]) -> float:
+    """Output tokens a second, after a warm-up."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = ["--host", "127.0.0.1", "--port", str(free.getsockname()[1])]
     serve = [
@@ -85,12 +136,13 @@ def throughput(folder: str, is_steered: bool, device: str, sizes: list[int]) -> 
         *place,
     ]
     serve += ["--load-format", "dummy", "--max-model-len", "2048", "--max-num-seqs", str(REQUESTS)]
+    serve += ["--kv-cache-dtype", cache]
     if device == "cpu":
         serve += ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", "64M"]
     (requests, prompt, reply), result = sizes, Path(folder, "result.json")
     bench = [*VLLM, "bench", "serve", "--model", folder, *place, "--dataset-name", "random"]
     bench += ["--num-prompts", str(requests), "--random-input-len", str(prompt), "--ignore-eos"]
-    bench += ["--random-output-len", str(reply)]
+    bench += ["--random-output-len", str(reply), "--num-warmups", str(requests // 16)]
     bench += ["--save-result", "--result-filename", str(result)]
     settings = {"lapa2": {"spans": [{"positions": [0, prompt // 4]}]}}
     bench += ["--extra-body", json.dumps(settings)] * is_steered
@@ -109,16 +161,21 @@ def throughput(folder: str, is_steered: bool, device: str, sizes: list[int]) -> 
 def main() -> None:
     options, table = harness.arguments(__doc__), harness.Table()
     for prefills in (0, 4):
-        case = {"requests": REQUESTS, "prefills of 512": prefills}
-        table.add(case | {"ms on the host": host_time(options.device, prefills)})
+        table.add(
+            {"requests": REQUESTS, "prefills": prefills} | host_time(options.device, prefills)
+        )
     if not util.find_spec("vllm") or (options.device == "cpu" and not options.quick):
         harness.remark("throughput was not measured: it needs vLLM and a GPU")
         return
     shape, *sizes = QUICK if options.quick else SETTINGS
     with tempfile.TemporaryDirectory() as folder:
         save_model(shape, folder)
-        stock, steered = (throughput(folder, x, options.device, sizes) for x in (False, True))
-    table.add({"model": shape, "stock": stock, "steered": steered, "of stock": steered / stock})
+        for cache in ("auto", "fp8")[: 1 + (options.device == "cuda")]:
+            stock, ours = (
+                throughput(folder, x, cache, options.device, sizes) for x in (False, True)
+            )
+            figures = {"stock": stock, "steered": ours, "of stock": ours / stock}
+            table.add({"model": shape, "cache": cache} | figures)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ constexpr char kSchema[] =
     "Tensor? kv_start=None, Tensor? block_table=None, int shared_keys=0, int shared_rows=0, "
     "Tensor? floors=None, Tensor? gate_weights=None, Tensor? gate_inputs=None, "
     "Tensor? gate_gains=None, int window=0, Tensor? gain=None, Tensor? span_q=None, "
-    "Tensor? span_q_mask=None) "
+    "Tensor? span_q_mask=None, Tensor(a!)? out=None) "
     "-> (Tensor, Tensor)";
 
 class Call {
@@ -167,7 +167,7 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
                                   Optional block_table, int64_t shared_keys, int64_t shared_rows,
                                   Optional floors, Optional gate_weights, Optional gate_inputs,
                                   Optional gate_gains, int64_t window, Optional gain,
-                                  Optional span_q, Optional span_q_mask) {
+                                  Optional span_q, Optional span_q_mask, Optional given_out) {
   Call call(q);
   Params& p = call.p;
   p.dtype = kernel_dtype(q.scalar_type());
@@ -200,7 +200,9 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
   if (floors) call.take_floors(*floors);
   if (gate_weights) call.take_gates(*gate_weights, gate_inputs, gate_gains);
 
-  const Tensor out = call.allocate({p.rows, p.heads, p.queries, p.size}, q.scalar_type());
+  const std::initializer_list<int64_t> shape = {p.rows, p.heads, p.queries, p.size};
+  call.contiguous<void>("out", given_out, q.scalar_type(), shape);
+  const Tensor out = given_out ? *given_out : call.allocate(shape, q.scalar_type());
   const Tensor share = call.allocate({p.rows, p.heads, p.queries, return_share ? p.span_count : 0},
                                      ScalarType::Float);
   p.out = out.mutable_data_ptr();

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks)
 
   if (needs_merge(p)) start_next_kernel();
   const Work work(p, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y));
-  const KeyRange range = split_range(keys_of_block(p, work), work.part.splits, work.split);
+  const KeyRange range = split_range(keys_of_block(p, work), work.part, work.split);
   if (range.empty() && needs_merge(p)) return store_empty_records(p, work, Tiles::kWarps);
 
   KeyStream<Tiles> stream(p, work, range, reinterpret_cast<T*>(own_stages));

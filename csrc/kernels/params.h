@@ -104,6 +104,7 @@ struct Part {
   KeyRange keys;
   int rows, vectors;  // the latter of one KV head
   Divisor tiles, splits;
+  Divisor least_splits;  // the others serve only a long row
   int blocks;
 };
 

@@ -5,6 +5,8 @@
 // For each floor, the whole plan runs once more on that span's keys alone: a "pass".
 #pragma once
 
+#include <algorithm>
+
 #include "params.h"
 
 namespace lapa2 {
@@ -17,6 +19,12 @@ constexpr int kMinSplitKeys = 128;
 // Up to here a row is read in about the time that the merge kernel's launch would take.
 constexpr int kSingleLaunchKeys = 512;
 constexpr int kMaxSplits = 128;
+// A long row among short ones would keep one block a head busy while the chip idles. So each row
+// has spare splits, and the device uses one for every so many keys. An unused one costs a block
+// that ends at once, and its empty records.
+constexpr int kLongSplitKeys = 4096;
+constexpr int kMaxLongSplits = 8;
+constexpr int kMaxWaves = 16;
 
 LAPA2_HOST_DEVICE constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
 
@@ -25,18 +33,20 @@ LAPA2_HOST_DEVICE inline int vectors_per_tile(const Params& p) {
   return p.span_q.data ? kTileVectors / 2 : kTileVectors;
 }
 
-inline Part cut(const Params& p, KeyRange keys, int rows, int splits) {
+inline Part cut(const Params& p, KeyRange keys, int rows, int splits, int least_splits) {
   const int vectors = rows * p.vectors_per_kv_head();
   const int tiles = ceil_div(vectors, vectors_per_tile(p));
-  return {keys, rows, vectors, tiles, splits, p.rows / rows * p.kv_heads * tiles * splits};
+  const int blocks = p.rows / rows * p.kv_heads * tiles * splits;
+  return {keys, rows, vectors, tiles, splits, least_splits, blocks};
 }
 
 // The call must have at least one vector.
-inline Plan plan_with(const Params& p, int splits, int shared_splits) {
-  const Part shared =
-      p.shared_keys ? cut(p, {0, p.shared_keys}, p.shared_rows, shared_splits) : Part{};
-  const Part own = cut(p, {p.shared_keys, p.keys}, 1, splits);
-  const int records = splits + (p.shared_keys ? shared_splits : 0);
+inline Plan plan_with(const Params& p, int splits, int shared_splits, int spare_splits = 0) {
+  const Part shared = p.shared_keys
+                          ? cut(p, {0, p.shared_keys}, p.shared_rows, shared_splits, shared_splits)
+                          : Part{};
+  const Part own = cut(p, {p.shared_keys, p.keys}, 1, splits + spare_splits, splits);
+  const int records = splits + spare_splits + (p.shared_keys ? shared_splits : 0);
   return {shared,  own,        records,   p.queries,
           p.heads, p.kv_heads, p.group(), p.block_table ? p.block_size : 1};
 }
@@ -55,7 +65,10 @@ inline Plan plan_for(const Params& p, int resident_blocks) {
     return splits < 1 ? 1 : static_cast<int>(splits);
   };
   const bool is_short = p.keys <= kSingleLaunchKeys && !p.shared_keys && !p.floor_count;
-  return plan_with(p, is_short ? 1 : splits_of(own_keys), splits_of(p.shared_keys));
+  const int splits = is_short ? 1 : splits_of(own_keys);
+  const int for_long_rows = std::min(
+      {own_keys / kLongSplitKeys, kMaxLongSplits, kMaxWaves * resident_blocks / whole.own.blocks});
+  return plan_with(p, splits, splits_of(p.shared_keys), std::max(for_long_rows - splits, 0));
 }
 
 inline int blocks_per_pass(const Params& p) { return p.plan.shared.blocks + p.plan.own.blocks; }
@@ -68,10 +81,12 @@ LAPA2_HOST_DEVICE inline bool needs_merge(const Params& p) {
 LAPA2_HOST_DEVICE inline int tile_start(int key) { return key & -kTileKeys; }
 
 // One split of the keys that the device found. Splits meet at whole tiles. Late ones may be empty.
-LAPA2_HOST_DEVICE inline KeyRange split_range(KeyRange keys, Divisor splits, int split) {
+LAPA2_HOST_DEVICE inline KeyRange split_range(KeyRange keys, const Part& part, int split) {
   if (keys.empty()) return {0, 0};
-  const int first = tile_start(keys.begin);
-  const int width = tile_start((keys.end - first - 1) / splits) + kTileKeys;
+  const int first = tile_start(keys.begin), last = keys.end - first - 1;
+  const int narrowest = last / part.splits, widest = last / part.least_splits;
+  const int wanted = widest < kLongSplitKeys ? widest : kLongSplitKeys - 1;
+  const int width = tile_start(wanted > narrowest ? wanted : narrowest) + kTileKeys;
   const int begin = first + split * width;
   return begin < keys.end ? keys.within({begin, begin + width}) : KeyRange{0, 0};
 }

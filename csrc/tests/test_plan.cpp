@@ -16,7 +16,7 @@ Params shape(int rows, int heads, int kv_heads, int keys) {
   return p;
 }
 
-int splits(const Params& p) { return plan_for(p, kResident).own.splits.value(); }
+int splits(const Params& p) { return plan_for(p, kResident).own.least_splits.value(); }
 
 }  // namespace
 
@@ -25,6 +25,18 @@ TEST(short_contexts_take_one_launch) {
 }
 
 TEST(a_full_chip_is_not_split) { CHECK(splits(shape(64, 32, 8, 32768)) == 1); }
+
+TEST(only_a_long_row_uses_the_spare_splits) {
+  const Part part = plan_for(shape(32, 32, 8, 131072), kResident).own;
+  const auto used = [&](int keys) {
+    int count = 0;
+    for (int i = 0; i < part.splits.value(); ++i) count += !split_range({0, keys}, part, i).empty();
+    return count;
+  };
+  CHECK(used(500) == 1 && used(4096) == 1 && used(12000) == 3 && used(131072) == 8);
+  CHECK(plan_for(shape(32, 32, 8, 4096), kResident).records == 1);
+  CHECK(plan_for(shape(256, 32, 8, 131072), kResident).own.blocks <= 16 * kResident);
+}
 
 TEST(splits_fill_one_wave) {
   CHECK(splits(shape(1, 32, 8, 32768)) == 49);
@@ -42,8 +54,10 @@ TEST(ranges_cover_each_key_once) {
     for (int count = 1; count <= kMaxSplits; ++count) {
       for (const int begin : {0, 21}) {
         int covered = begin;
+        const Part part =
+            plan_with(shape(1, 8, 8, end), (count + 2) / 3, 0, count - (count + 2) / 3).own;
         for (int split = 0; split < count; ++split) {
-          const KeyRange range = split_range({begin, end}, count, split);
+          const KeyRange range = split_range({begin, end}, part, split);
           if (range.empty()) continue;
           CHECK(range.begin == covered && (split == 0 || range.begin % kTileKeys == 0));
           covered = range.end;

@@ -16,7 +16,8 @@ from torch import Tensor
 from lapa2_ext.attention.metadata import AttentionMetadata, fields_of
 from lapa2_ext.ops import attention, lowering, prefill
 from lapa2_ext.ops.inputs import Inputs
-from lapa2_ext.ops.prefill import Attended, MaskBlocks, Options
+from lapa2_ext.ops.mask_blocks import MaskBlocks, blocks_of
+from lapa2_ext.ops.prefill import Attended, Options
 from lapa2_ext.ops.pytorch import SpanQuery, span_members
 
 _PLAIN = Options()
@@ -38,7 +39,7 @@ def attend(
     """
     if metadata is None:
         no_span = k.new_zeros(len(k), 0, k.shape[2], dtype=torch.bool), q[:, :1, :, :0].float()
-        out, _, weights = prefill.attend(q, k, v, *no_span, prefill.blocks_of(mask, q, k), options)
+        out, _, weights = prefill.attend(q, k, v, *no_span, blocks_of(mask, q, k), options)
         return out, weights
     metadata = metadata.for_cache(k)
     is_additive = isinstance(mask, Tensor) and (mask.dtype != torch.bool or mask.shape[1] > 1)
@@ -56,7 +57,7 @@ def attend(
         if metadata.decoding and mask is None:
             last_key = metadata.kv_len[:, None] + torch.arange(-q.shape[2], 0, device=q.device)
             mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
-        run = _Prefill(q, k, v, metadata, layer, options, prefill.blocks_of(mask, q, k))
+        run = _Prefill(q, k, v, metadata, layer, options, blocks_of(mask, q, k))
         is_plain &= not torch.compiler.is_compiling()  # gathering the spans waits for the device
         is_plain &= metadata.emphasis is None
 
@@ -189,23 +190,28 @@ class _Prefill(_Pass):
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
         """Only the spans' keys are gathered, and only for the queries from the first biased one."""
-        moved = fraction.ne(0).any(dim=(0, 1, 3)).nonzero()
-        if not len(moved):
+        first, member, order = self.metadata.once("spans' keys", self._spans_keys)
+        keys, queries = self.k.shape[2], self.q.shape[2]
+        if first == queries:
             return out
-        first, member, keys = int(moved[0]), self.looped_keys(), self.k.shape[2]
-        order = member.argsort(dim=1, descending=True, stable=True)[:, : int(member.sum(1).max())]
+        later_mask = None if self.mask is None else self.mask.of_queries(first, queries)
 
         def mask(rows: slice, queries: slice) -> Tensor:
             visible = member[rows, None, None]  # enough by itself: a biased query is past its span
-            if self.mask is not None:
-                visible = visible & self.mask(
-                    rows, slice(first + queries.start, first + queries.stop)
-                )
+            if later_mask is not None:
+                visible = visible & later_mask.block(rows, queries)
             return visible.take_along_dim(order[rows, None, None], dim=3)
 
         k, v = (x.take_along_dim(order[:, None, :, None], dim=2) for x in (self.k, self.v))
         inside = span_members(self.metadata.spans, keys).take_along_dim(order[:, None], dim=2)
         q, options = self.q[:, :, first:], self.options._replace(sinks=None)
-        alone = prefill.attend(q, k, v, inside, bias[:, :, first:], mask, options, keys).out
-        later = out[:, :, first:].lerp(alone, fraction[:, :, first:])
+        alone = prefill.attend(q, k, v, inside, bias[:, :, first:], MaskBlocks(mask), options, keys)
+        later = out[:, :, first:].lerp(alone.out, fraction[:, :, first:])
         return torch.cat([out[:, :, :first], later], dim=2)
+
+    def _spans_keys(self) -> tuple[int, Tensor, Tensor]:
+        """The first biased query, the spans' keys, and their slots. It waits for the device."""
+        is_biased = torch.cat([x.active for x in self.metadata.loops]).any(dim=(0, 1))
+        member = self.looped_keys()
+        first, most = torch.stack([(is_biased.cumsum(0) == 0).sum(), member.sum(1).max()]).tolist()
+        return first, member, member.argsort(dim=1, descending=True, stable=True)[:, :most]

@@ -1,64 +1,68 @@
 """`lapa2 doctor`."""
 
+import itertools
 import platform
 from importlib.metadata import version
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import typer
 
 import lapa2_ext
 
+if TYPE_CHECKING:
+    import torch
+
 
 def doctor() -> None:
-    """Show the build, and each device's backend and self-check.
+    """Show the build, and each device's kernels and their self-checks.
 
     Exits with 1 if a kernel fails its self-check.
     """
     import torch
 
-    from lapa2_ext.ops import kernels, self_check, triton_backend
+    from lapa2_ext.ops import backends, kernels
 
-    def show(name: str, value: object) -> None:
-        print(f"{name:<14}{value}")
-
-    show("lapa2_ext", lapa2_ext.__version__)
-    show("Python", platform.python_version())
-    show("torch", torch.__version__)
-    show("transformers", version("transformers"))
+    _show("lapa2_ext", lapa2_ext.__version__)
+    _show("Python", platform.python_version())
+    _show("torch", torch.__version__)
+    _show("transformers", version("transformers"))
     module = kernels.extension()
     if isinstance(module, str):
-        show("build", f"none: {module}")
+        _show("build", "none")
     else:
-        show("build", f"C++ by {module.compiler}")
-        show("CPU kernel", module.cpu)
-        show("CUDA kernel", module.cuda or "not built: nvcc was missing, unusable or switched off")
+        _show("build", f"C++ by {module.compiler}")
+        _show("CPU kernel", module.cpu)
+        _show("CUDA kernel", module.cuda or "not built: nvcc was missing, unusable or switched off")
 
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     failed = False
     for device in (torch.device("cpu"), *gpus):
-        name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-        print(f"\n{device}{name}")
-        candidates = {f"{device.type} kernel": kernels}
-        candidates |= {"Triton": triton_backend} if device.type == "cuda" else {}
-        obstacles = {name: x.device_obstacle(device) for name, x in candidates.items()}
-        usable = [name for name in candidates if not obstacles[name]]
-        if not usable:
-            show("  backend", f"PyTorch, because {'; '.join(map(str, obstacles.values()))}")
-            continue
-        verdicts = (
-            self_check.failure(candidates[usable[0]], device, dtype, size)
-            for dtype in kernels.DTYPES
-            for size in (64, 128)
-        )
-        failure = next(filter(None, verdicts), None)
-        because = next((f", because {x}" for x in obstacles.values() if x), "")
-        chosen = usable[0] + (because if usable[0] == "Triton" else "")
-        show("  backend", f"{[*usable, 'PyTorch'][1]}, as a fallback" if failure else chosen)
-        show(
-            "  self-check", failure or "passed: the kernel agrees with PyTorch in all three dtypes"
-        )
-        failed |= failure is not None
+        card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+        print(f"\n{device}{card}")
+        _show("  backend", backends.describe(device))
+        for backend, name in backends.candidates(device).items():
+            if backend.device_obstacle(device) is None:
+                failure = _failure(backend, device)
+                passed = f"passed: {name} agrees with PyTorch in all three dtypes"
+                _show("  self-check", f"{name} is not used: {failure}" if failure else passed)
+                failed |= failure is not None
     if not gpus:
         print("\ncuda")
-        show("  backend", "none: torch sees no GPU")
-        show("  self-check", "not run")
+        _show("  backend", "none: torch sees no GPU")
+        _show("  self-check", "not run")
     raise typer.Exit(int(failed))
+
+
+def _show(name: str, value: object) -> None:
+    print(f"{name:<14}{value}")
+
+
+def _failure(backend: ModuleType, device: "torch.device") -> str | None:
+    """Triton is also checked on packed prefills, which it runs in vLLM."""
+    from lapa2_ext.ops import kernels, self_check, triton_backend
+
+    forms = [*itertools.starmap(self_check.Form, itertools.product(kernels.DTYPES, (64, 128)))]
+    if backend is triton_backend:
+        forms += [form._replace(is_decode=False, is_packed=True) for form in forms]
+    return next(filter(None, (self_check.failure(backend, device, x) for x in forms)), None)

@@ -15,10 +15,10 @@ from lapa2_ext.engine.generation_config import ResolvedConfig
 from lapa2_ext.engine.replay import Replayed
 from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.engine.sampling import Sampler
-from lapa2_ext.engine.thin_products import thin_products
 from lapa2_ext.hf import models, patches
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import Fading, layer_windows
+from lapa2_ext.tuning.thin_products import thin_products
 
 _STEPS_BETWEEN_WAITS = 8  # how far the host runs ahead of an accelerator
 
@@ -50,8 +50,7 @@ def decode(
         runner, logits = _prefilled(model, batch, samples, config.new_tokens)
         ids = torch.nn.functional.pad(config.prompts, (0, config.new_tokens))
         stack.enter_context(patches.tuned_for_decoding(model))
-        if ids.is_cpu:
-            stack.enter_context(thin_products(model))
+        stack.enter_context(thin_products(model))
         step = _fastest_step(model, runner, options)
         for count in range(1, config.new_tokens + 1):
             so_far = ids[:, : width + count - 1]

@@ -17,7 +17,8 @@ from lapa2_ext.attention.metadata import AttentionMetadata
 from lapa2_ext.attention.shadow import attend_with_shadow
 from lapa2_ext.hf.context import Kept, context_in
 from lapa2_ext.hf.masks import LazyMask
-from lapa2_ext.ops.prefill import MaskBlocks, Options, causal, from_query
+from lapa2_ext.ops.mask_blocks import MaskBlocks, causal
+from lapa2_ext.ops.prefill import Options
 
 NAME = "lapa2"  # transformers treats names that contain "flash" or "sdpa" specially
 
@@ -72,7 +73,7 @@ def attention(
     is_causal = _is_causal(module, given)
     mask = _mask(attention_mask, given.get("position_bias"), is_causal, query, key, metadata)
     if context is not None and context.shadow is not None:
-        mask = mask(slice(None), slice(0, 1)) if callable(mask) else mask
+        mask = mask.block(slice(None), slice(0, 1)) if isinstance(mask, MaskBlocks) else mask
         both = context.metadata, context.shadow
         out = attend_with_shadow(query, key, value, *both, layer, mask, options)
         return out.transpose(1, 2).contiguous(), None
@@ -128,7 +129,7 @@ def _for_last_queries(kept: Kept, query: Tensor, metadata: AttentionMetadata) ->
     if kept.mask is None and metadata.decoding:
         return kept
     whole = causal(kept.queries, kept.key) if kept.mask is None else kept.mask
-    return kept._replace(mask=from_query(first, whole))
+    return kept._replace(mask=whole.of_queries(first, kept.queries))
 
 
 def _mask(

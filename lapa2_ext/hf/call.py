@@ -15,13 +15,16 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from lapa2_ext import overrides
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.hf import guidance, models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, tracking
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import Fading, layer_windows
-from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
+from lapa2_ext.ops.inputs import MAX_DECODE_QUERIES
+from lapa2_ext.tuning.preallocation import preallocated
+from lapa2_ext.tuning.thin_products import thin_products
 
 
 class GenerateCall:
@@ -44,6 +47,8 @@ class GenerateCall:
         self._narrowest = min(filter(None, layer_windows(model).values()), default=None)
         self._fading = Fading(model, table)
         self._last: tuple[ForwardContext, int] | None = None
+        self._base, self._is_tuned = base, False
+        self.tuning = contextlib.ExitStack()  # to be closed when the call ends
 
     def context(self, sequence: Tensor, inputs: dict[str, Any]) -> ForwardContext:
         """For a pass with these `inputs` over the end of `sequence`."""
@@ -64,16 +69,24 @@ class GenerateCall:
         # Several queries share one key mask only while no window has begun to slide.
         one_mask = queries == 1 or self._narrowest is None or end <= self._narrowest
         decoding = one_mask and queries <= min(generated, MAX_DECODE_QUERIES)
+        decoding &= bool(self._table.schedules)
+        if decoding and not (self._is_tuned or self._may_compile):
+            self._tune(inputs.get(models.CACHE))
         metadata = self._table.metadata(
             self._table.slots.new_full((rows,), end),
             queries,
-            decoding=decoding and bool(self._table.schedules),
+            decoding=decoding,
             in_prompt=not generated,
             end=end,
         )
         weights = bool(inputs.get("output_attentions", self._config_wants_weights))
         self._last = (ForwardContext(metadata, weights, (*inputs,), guidance=self._table), end)
         return self._last[0]
+
+    def _tune(self, cache: object) -> None:
+        self._is_tuned = True
+        self.tuning.enter_context(preallocated(cache))
+        self.tuning.enter_context(thin_products(self._base))
 
     def check_last_pass(self) -> None:
         if self._last is None:
@@ -113,15 +126,16 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
     outer = _running.calls
 
     def patch() -> contextlib.ExitStack:
-        return patches.Override(_adding_context(getattr(owner, name), id(base))).on(owner, name)
+        return overrides.Override(_adding_context(getattr(owner, name), id(base))).on(owner, name)
 
     guiding = guidance.guiding(base) if call and call.is_guided else contextlib.nullcontext()
     with (
         patches.our_attention(model),
-        patches.shared(owner, name, patch),
-        patches.shared(base, CONTEXT, functools.partial(tracking, base)),
+        overrides.shared(owner, name, patch),
+        overrides.shared(base, CONTEXT, functools.partial(tracking, base)),
         support.masking_padding(model),
         guiding,
+        call.tuning if call else contextlib.nullcontext(),
     ):
         _running.calls = {**outer, id(base): call}
         try:

@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache
 
 from lapa2_ext.attention.metadata import AttentionMetadata
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.ops.prefill import MaskBlocks
+from lapa2_ext.ops.mask_blocks import MaskBlocks
 
 CONTEXT = "lapa2_context"  # the keyword of `forward` that carries the ForwardContext
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from lapa2_ext import overrides
 from lapa2_ext.control.guidance import guided
-from lapa2_ext.hf import patches
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 
 _BLOCK = 16  # tokens that are guided at a time, as that takes several copies of their logits
@@ -20,7 +20,7 @@ def guiding(model: nn.Module) -> AbstractContextManager[None]:
     def hook() -> Any:
         return model.register_forward_hook(_add_guidance, with_kwargs=True)
 
-    return patches.shared(model, "guidance", hook)
+    return overrides.shared(model, "guidance", hook)
 
 
 def _add_guidance(model: nn.Module, args: object, inputs: dict[str, Any], out: Any) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from lapa2_ext.ops.prefill import BLOCK_ELEMENTS, MaskBlocks
+from lapa2_ext.ops.mask_blocks import MaskBlocks, surveyed
+from lapa2_ext.ops.prefill import BLOCK_ELEMENTS
 
 
 class LazyMask(Tensor):
@@ -31,7 +32,7 @@ class LazyMask(Tensor):
 
     def built(self) -> Tensor:
         if self.whole is None:
-            self.whole = self.blocks(slice(None), slice(None)).contiguous()
+            self.whole = self.blocks.block(slice(None), slice(None)).contiguous()
         return self.whole
 
 
@@ -75,7 +76,7 @@ def mask(
 
     shape, device = (batch_size, 1, q_length, kv_length), options.get("device", "cpu")
     lazy = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
-    lazy.blocks = blocks
+    lazy.blocks = surveyed(blocks, batch_size, q_length)
     return lazy
 
 

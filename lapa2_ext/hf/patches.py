@@ -1,8 +1,6 @@
-"""Temporary changes to a model, each undone when its last user is done."""
+"""Switches a model to our attention, and to its decoding mode, for as long as they are in use."""
 
 import contextlib
-import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,54 +10,7 @@ from transformers.masking_utils import sdpa_mask
 
 from lapa2_ext.hf import attention, masks
 from lapa2_ext.hf.models import Model, base_of, text_config
-
-lock = threading.RLock()
-_users: dict[tuple[int, str], int] = {}
-_undo: dict[tuple[int, str], contextlib.ExitStack] = {}
-
-
-@contextlib.contextmanager
-def shared(
-    owner: object, name: str, patch: Callable[[], AbstractContextManager[Any]]
-) -> Iterator[None]:
-    """Hold `patch()` from its first user's entry to its last one's exit, in any order."""
-    key = (id(owner), name)
-    with lock:
-        if key not in _users:
-            undo = contextlib.ExitStack()
-            undo.enter_context(patch())
-            _users[key], _undo[key] = 0, undo
-        _users[key] += 1
-    try:
-        yield
-    finally:
-        with lock:
-            _users[key] -= 1
-            if not _users[key]:
-                del _users[key]
-                _undo.pop(key).close()
-
-
-class Override(functools.partial[Any]):
-    """A method of ours on one object, and not on its class."""
-
-    hidden: Any  # what the object held under that name before, if anything
-
-    def on(self, owner: object, name: str) -> contextlib.ExitStack:
-        """It stays in place until the result is closed."""
-        functools.update_wrapper(self, self.func, updated=())  # generate() reads signatures
-        with lock:
-            self.hidden, vars(owner)[name] = vars(owner).get(name), self
-        undo = contextlib.ExitStack()
-        undo.callback(self._remove, owner, name)
-        return undo
-
-    def _remove(self, owner: object, name: str) -> None:
-        with lock:
-            if self.hidden is None:
-                vars(owner).pop(name, None)
-            else:
-                vars(owner)[name] = self.hidden
+from lapa2_ext.overrides import shared
 
 
 def our_attention(model: Model) -> AbstractContextManager[None]:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedTokenizerBase
 
+from lapa2_ext import overrides
 from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import Never, Steering
-from lapa2_ext.hf import call, kept_cache, loading, models, patches, support
+from lapa2_ext.hf import call, kept_cache, loading, models, support
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
@@ -108,13 +109,13 @@ def install(
     settings = _checked(model, tokenizer, settings | {"heads": heads_for(model, heads)})
     plan = functools.partial(_plan, model, tokenizer, settings, models.chosen_layers(model, layers))
     base, undo = models.base_of(model), contextlib.ExitStack()
-    with patches.lock:
+    with overrides.lock:
         require_unsteered(model)
         _steered.add(base)
     undo.callback(_steered.remove, base)
     generate = _steered_generate(model, plan, model.generate)
-    undo.enter_context(patches.Override(generate).on(model, "generate"))
-    undo.enter_context(patches.Override(_refuse_continuous_batching).on(model, "generate_batch"))
+    undo.enter_context(overrides.Override(generate).on(model, "generate"))
+    undo.enter_context(overrides.Override(_refuse_continuous_batching).on(model, "generate_batch"))
     undo.enter_context(base.register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True))
     return undo
 

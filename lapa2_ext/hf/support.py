@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from lapa2_ext.hf import models, patches
+from lapa2_ext import overrides
+from lapa2_ext.hf import models
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import layer_windows
 
@@ -154,7 +155,7 @@ def masking_padding(model: Model) -> AbstractContextManager[None]:
                 stack.enter_context(_zeroing_padding(block))
             yield
 
-    return patches.shared(models.base_of(model), "padding", hooks)
+    return overrides.shared(models.base_of(model), "padding", hooks)
 
 
 def _leaking_blocks(model: Model) -> list[nn.Module]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.ops import backends, lowering
-from lapa2_ext.ops.inputs import Inputs, check
+from lapa2_ext.ops.inputs import FLOAT8, Inputs, check
 
 
 @overload
@@ -39,6 +39,8 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
     gain: Tensor | None = None,
     span_q: Tensor | None = None,
     span_q_mask: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Causal attention in which spans of keys get a bias on their logits.
 
@@ -47,7 +49,8 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
 
     Args:
         q: [rows, heads, queries, head_dim]. The queries are each row's last positions.
-        k, v: [rows, kv_heads, keys, head_dim], with any strides but the last.
+        k, v: [rows, kv_heads, keys, head_dim], with any strides but the last. They have q's dtype,
+            or else float8_e4m3fn.
         spans: int32 [rows, n, 2], half-open ranges of keys.
         bias: float32 [rows, n], [rows, queries, n] or [rows, heads, queries, n].
         key_mask: bool [rows, keys], True where a key is visible. Other slots may hold NaN.
@@ -69,6 +72,8 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         gain: in any shape of `bias`. It multiplies a span's values, and leaves the softmax alone.
         span_q: like q. It takes the place of q for the spans' keys, in the same softmax.
         span_q_mask: bool [rows, n], True for the spans that `span_q` serves; by default all.
+        k_scale, v_scale: what float8 keys and values are multiplied by, 1 by default. Each is a
+            number, or a float32 tensor with one value or one for each KV head.
 
     Returns:
         [rows, heads, queries, head_dim] in q's dtype, with zeros for a query that sees no key.
@@ -79,9 +84,17 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         gain=gain,
         span_q=span_q,
         span_q_mask=span_q_mask,
+        k_scale=_as_tensor(k_scale, q),
+        v_scale=_as_tensor(v_scale, q),
     )
     out, share = attend(x)
     return (out, share) if return_share else out
+
+
+def _as_tensor(scale: Tensor | float | None, q: Tensor) -> Tensor | None:
+    if scale is None or isinstance(scale, Tensor):
+        return scale
+    return q.new_full((), scale, dtype=torch.float32)
 
 
 def attend(x: Inputs) -> tuple[Tensor, Tensor]:
@@ -142,6 +155,7 @@ def _backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
     """Recomputes the PyTorch version, whichever backend ran forward."""
     x = Inputs(**dict(zip(ctx.tensors, ctx.saved_tensors, strict=True)), **ctx.scalars)
     primals = {name: value for name in _DIFFERENTIABLE if (value := getattr(x, name)) is not None}
+    primals = {name: value for name, value in primals.items() if value.dtype != FLOAT8}
     with torch.enable_grad():
         pull_back = torch.func.vjp(lambda new: lowering.attend(x._replace(**new)), primals)[1]
     (gradients,) = pull_back(cotangents)
@@ -156,7 +170,8 @@ _library.define(
     "Tensor? kv_start=None, Tensor? block_table=None, Tensor? query_start=None, "
     "SymInt shared_prefix=0, SymInt? shared_rows=None, Tensor? floors=None, "
     "Tensor? gate_weights=None, Tensor? gate_inputs=None, Tensor? gate_gains=None, "
-    "int? window=None, Tensor? gain=None, Tensor? span_q=None, Tensor? span_q_mask=None"
+    "int? window=None, Tensor? gain=None, Tensor? span_q=None, Tensor? span_q_mask=None, "
+    "Tensor? k_scale=None, Tensor? v_scale=None"
     ") -> (Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag],
 )

@@ -2,16 +2,16 @@
 
 import functools
 import warnings
+from types import ModuleType
+
+import torch
 
 from lapa2_ext.ops import kernels, lowering, prefill, self_check, triton_backend
-from lapa2_ext.ops.inputs import Inputs
+from lapa2_ext.ops.inputs import MAX_DECODE_QUERIES, Inputs
 from lapa2_ext.ops.lowering import Backend
 
 KERNEL_DEVICES = ("cuda", "cpu")
 NAMES = ("auto", "cuda", "triton", "cpu", "torch")
-
-# The compiled kernels are built for decoding: they read the cache again for every few queries.
-MAX_DECODE_QUERIES = 16
 
 _warned: set[str] = set()
 
@@ -23,6 +23,7 @@ def choose(x: Inputs) -> Backend:
         return lowering.attend
     if x.backend not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {x.backend!r}")
+    backend: Backend
     if x.backend == "triton":
         backend, reason = triton_backend.attend, triton_backend.obstacle(x)
     elif x.q.device.type == x.backend:
@@ -34,28 +35,51 @@ def choose(x: Inputs) -> Backend:
     return backend
 
 
-def _best(x: Inputs) -> Backend:
-    device, (_, _, queries, size) = x.q.device, x.q.shape
-    is_decode = x.query_start is None and queries <= MAX_DECODE_QUERIES
-    candidates = [kernels] if is_decode and device.type in KERNEL_DEVICES else []
+def candidates(device: torch.device, is_decode: bool = True) -> dict[ModuleType, str]:
+    """The kernels with their names, the fastest first."""
+    found = {}
+    if is_decode and device.type in KERNEL_DEVICES:
+        found[kernels] = f"the {device.type.upper()} kernel"
     if device.type == "cuda":
-        candidates.append(triton_backend)
+        found[triton_backend] = "Triton"
+    return found
 
-    reasons, failure = [], None
-    for backend in candidates:
-        if (reason := backend.obstacle(x)) is None:
-            if (reason := self_check.failure(backend, device, x.q.dtype, size)) is None:
-                if failure:
-                    _warn_once(f"lapa2_ext falls back to Triton: {failure}")
-                chosen: Backend = backend.attend
-                return chosen
-            failure = reason
+
+def describe(device: torch.device) -> str:
+    """What decodes on this device, and how to get a faster kernel if there is one."""
+    reasons: list[str] = []
+    for backend, name in candidates(device).items():
+        if (reason := backend.device_obstacle(device)) is None:
+            return f"{name}, because {reasons[0]}" if reasons else name
         reasons.append(reason)
-    if failure or (reasons and is_decode):
-        _warn_once(f"lapa2_ext falls back to PyTorch: {'; '.join(dict.fromkeys(reasons))}")
+    return f"PyTorch, because {'; '.join(reasons) or 'it has no kernel'}"
+
+
+def kernel_for(x: Inputs) -> ModuleType | str:
+    """The fastest that takes these inputs and has passed its self-check, or why there is none."""
+    reasons, is_notable = [], False
+    for backend in candidates(x.q.device, x.is_decode):
+        reason = backend.obstacle(x)
+        if reason is None:
+            if (reason := self_check.failure(backend, x.q.device, self_check.Form.of(x))) is None:
+                if is_notable:
+                    _warn_once(f"lapa2_ext falls back to Triton: {reasons[0]}")
+                return backend
+            is_notable = True
+        is_notable |= backend.device_obstacle(x.q.device) is not None
+        reasons.append(reason)
+    return "; ".join(dict.fromkeys(reasons))
+
+
+def _best(x: Inputs) -> Backend:
+    if not isinstance(kernel := kernel_for(x), str):
+        chosen: Backend = kernel.attend
+        return chosen
+    if kernel and (x.is_decode or self_check.FAILED in kernel):
+        _warn_once(f"lapa2_ext falls back to PyTorch: {kernel}")
     if x.query_start is not None:
         return functools.partial(lowering.row_by_row, backend=lambda row: _best(row)(row))
-    if is_decode or not (x.q.numel() and x.keys):
+    if x.q.shape[2] <= MAX_DECODE_QUERIES or not (x.q.numel() and x.keys):
         return lowering.attend
     return functools.partial(lowering.attend, plain=prefill.attend_inputs)
 

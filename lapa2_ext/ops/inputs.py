@@ -45,6 +45,12 @@ class Inputs(NamedTuple):
     gain: Tensor | None = None
     span_q: Tensor | None = None
     span_q_mask: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+
+    @property
+    def is_decode(self) -> bool:
+        return self.query_start is None and self.q.shape[2] <= MAX_DECODE_QUERIES
 
     @property
     def keys(self) -> int:
@@ -52,7 +58,11 @@ class Inputs(NamedTuple):
         return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
 
 
+# The compiled kernels are built for decoding: they read the cache again for every few queries.
+MAX_DECODE_QUERIES = 16
+FLOAT8 = torch.float8_e4m3fn
 BLOCK_MULTIPLE = 16  # the kernels read so many keys from one address
+LONG_SPLIT_KEYS = 4096  # a row gets a further split for each so many keys; see plan.h
 GATE_EPSILON = 1e-6  # under the root of the mean square
 MAX_FLOOR_BIAS = 60  # a share of 0 asks for an infinite one
 
@@ -105,8 +115,13 @@ def check(x: Inputs) -> None:
     forms = {4: (slabs, heads, queries, n), 3: (slabs, queries, n)}
     wide = (*_FLOAT32, *own) if own == (torch.float64,) else _FLOAT32
     require("q", q_shape, _FLOATS)
-    require("k", (pool, kv_heads, block_size, size), own)
-    require("v", (pool, kv_heads, block_size, v_shape[3]), own)
+    require("k", (pool, kv_heads, block_size, size), (*own, FLOAT8))
+    require("v", (pool, kv_heads, block_size, v_shape[3]), (x.k.dtype,))
+    for name, scale in (("k_scale", x.k_scale), ("v_scale", x.v_scale)):
+        if scale is not None and x.k.dtype != FLOAT8:
+            raise ValueError(f"{name} needs k and v in {FLOAT8}, but they are {x.k.dtype}")
+        if scale is not None:
+            require(name, scale.shape if scale.numel() == 1 else (kv_heads,), _FLOAT32)
     require("spans", (rows, n, 2), _INTEGERS)
     require("bias", forms.get(x.bias.dim(), (rows, n)), wide)
     if x.gain is not None:

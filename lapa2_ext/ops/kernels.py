@@ -13,6 +13,9 @@ from lapa2_ext.ops.inputs import Inputs, as_int32, dense_rows, scale_for
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_NVCC = "nvidia-cuda-nvcc nvidia-cuda-cccl"
+_REBUILD = "`pip install --force-reinstall --no-deps .` in a clone builds the faster kernel"
+
 
 @functools.cache
 def extension() -> ModuleType | str:
@@ -20,7 +23,7 @@ def extension() -> ModuleType | str:
     try:
         return importlib.import_module("lapa2_ext._C")
     except ImportError as error:
-        return f"the compiled extension did not load ({error})"
+        return f"the compiled extension did not load ({error}); with a C++20 compiler, {_REBUILD}"
 
 
 @functools.cache
@@ -33,12 +36,12 @@ def device_obstacle(device: torch.device) -> str | None:
         return None
     if device.type != "cuda":
         return f"there is no kernel for {device.type} tensors"
-    if module.cuda is None:
-        return "lapa2_ext was built without nvcc"
     if torch.version.hip:
         return "there is no kernel for ROCm"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
+    if module.cuda is None:
+        return f"lapa2_ext was built without nvcc; run `pip install {_NVCC}`, then {_REBUILD}"
     return None
 
 
@@ -50,8 +53,8 @@ def obstacle(x: Inputs) -> str | None:
     size = x.q.shape[3]
     if x.query_start is not None:
         return "the kernel needs the same number of queries in each row"
-    if x.q.dtype not in DTYPES:
-        return f"the kernel does not take {x.q.dtype}"
+    if x.k.dtype not in DTYPES:
+        return f"the kernel does not take {x.k.dtype}"
     if size > module.max_head_size:
         return f"head size {size} is above the kernel's {module.max_head_size}"
     if x.v.shape[3] != size:
@@ -64,7 +67,7 @@ def obstacle(x: Inputs) -> str | None:
 
 
 def attend(
-    x: Inputs, op: Callable[..., tuple[Tensor, Tensor]] | None = None
+    x: Inputs, op: Callable[..., tuple[Tensor, Tensor]] | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Run the kernel, or an `op` with its schema. Only the small arguments are ever converted."""
     arguments = [
@@ -81,4 +84,4 @@ def attend(
     arguments.append(x.window or 0)
     arguments += [None if part is None else dense_rows(part) for part in (x.gain, x.span_q)]
     arguments.append(None if x.span_q_mask is None else x.span_q_mask.contiguous())
-    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments)
+    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments, out)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lapa2_ext.ops import pytorch
-from lapa2_ext.ops.inputs import GATE_EPSILON, MAX_FLOOR_BIAS, Inputs, full_bias
+from lapa2_ext.ops.inputs import FLOAT8, GATE_EPSILON, MAX_FLOOR_BIAS, Inputs, full_bias
 
 Backend = Callable[[Inputs], tuple[Tensor, Tensor]]
 
@@ -19,7 +19,11 @@ Backend = Callable[[Inputs], tuple[Tensor, Tensor]]
 def attend(x: Inputs, plain: Backend = pytorch.attend) -> tuple[Tensor, Tensor]:
     if x.query_start is not None:
         return row_by_row(x, lambda row: attend(row, plain))
-    x = _with_gates_in_the_bias(_with_one_mask(x))
+    x = _with_one_mask(x)
+    if x.k.dtype == FLOAT8:
+        out, share = attend(_dequantized(x), plain)
+        return out.to(x.q.dtype), share
+    x = _with_gates_in_the_bias(x)
     if x.floors is None:
         return plain(x)
     count = x.floors.shape[2]
@@ -102,6 +106,17 @@ def _with_one_mask(x: Inputs) -> Inputs:
         x = x._replace(k=gathered(x.k, table), v=gathered(x.v, table))
     mask = torch.stack(masks).all(dim=0) if len(masks) > 1 else next(iter(masks), None)
     return x._replace(key_mask=mask, kv_start=None, block_table=None)
+
+
+def _dequantized(x: Inputs) -> Inputs:
+    """All in float32 or wider, so that the scales cost no second rounding."""
+    dtype = torch.promote_types(x.q.dtype, torch.float32)
+    k, v = (
+        part.to(dtype) if scale is None else part.to(dtype) * scale.reshape(-1, 1, 1)
+        for part, scale in ((x.k, x.k_scale), (x.v, x.v_scale))
+    )
+    span_q = None if x.span_q is None else x.span_q.to(dtype)
+    return x._replace(q=x.q.to(dtype), k=k, v=v, span_q=span_q, k_scale=None, v_scale=None)
 
 
 def _with_gates_in_the_bias(x: Inputs) -> Inputs:

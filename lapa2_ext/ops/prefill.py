@@ -8,21 +8,20 @@ Flash attention has no place for a gain or a second query, so the queries that h
 explicit weights, also a block at a time.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 
+from lapa2_ext import overrides
 from lapa2_ext.ops import pytorch
 from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
+from lapa2_ext.ops.mask_blocks import MaskBlocks, causal, of_block
 from lapa2_ext.ops.pytorch import SpanQuery
-
-# From some rows and queries to their mask, [rows, heads or 1, queries or 1, keys]: bool, True
-# where a key is visible, or float, to be added to the logits.
-MaskBlocks = Callable[[slice, slice], Tensor]
 
 BLOCK_ELEMENTS = 2**22  # of a mask or of explicit weights, unless one row's block needs more
 _FLASH_QUERIES, _EXPLICIT_QUERIES = 512, 128  # in a block
@@ -114,7 +113,7 @@ def _with_gains(
 ) -> Attended:
     queries, cost = q.shape[2], k.shape[2] * q.shape[1]
     first = queries - gains.gain.shape[2]
-    later = from_query(first, causal(queries, k) if mask is None else mask)
+    later = (causal(queries, k) if mask is None else mask).of_queries(first, queries)
     last = _in_blocks(
         q[:, :, first:], k, v, inside, bias[:, :, first:], later, options, cost, gains
     )
@@ -126,7 +125,7 @@ def _with_gains(
         v,
         inside,
         bias[:, :, :first],
-        mask and before_query(first, mask),
+        None if mask is None else mask.of_queries(0, first),
         options,
     )
     out, share = (torch.cat(pair, dim=2) for pair in zip(earlier[:2], last[:2], strict=True))
@@ -161,7 +160,7 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
     with pytorch.without_autocast(x.q.device):
         out, share, _ = attend(
             *(x.q.to(dtype), k, v, inside, bias.expand(-1, -1, queries, -1)),
-            None if unmasked else mask,
+            None if unmasked else of_block(mask, live),
             Options(x.scale, x.softcap, x.sinks),
             gains=gains,
         )
@@ -169,27 +168,6 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
     is_blind = (share * bias.isneginf()).sum(dim=3, keepdim=True) > 0.5
     out, share = (part.masked_fill(is_blind, 0) for part in (out, share))
     return out.to(x.q.dtype).contiguous(), share[..., : None if x.return_share else 0].contiguous()
-
-
-def blocks_of(mask: Tensor | MaskBlocks | None, q: Tensor, k: Tensor) -> MaskBlocks | None:
-    """A tensor must broadcast to [rows, heads, queries, keys or more]."""
-    if not isinstance(mask, Tensor):
-        return mask
-    whole = mask[..., : k.shape[2]].expand(len(q), -1, q.shape[2], -1)
-    return lambda rows, queries: whole[rows, :, queries]
-
-
-def from_query(first: int, mask: MaskBlocks) -> MaskBlocks:
-    return lambda rows, queries: mask(rows, slice(first + queries.start, first + queries.stop))
-
-
-def before_query(stop: int, mask: MaskBlocks) -> MaskBlocks:
-    return lambda rows, queries: mask(rows, slice(queries.start, min(queries.stop, stop)))
-
-
-def causal(queries: int, k: Tensor) -> MaskBlocks:
-    query, key = (torch.arange(count, device=k.device) for count in (queries, k.shape[2]))
-    return lambda _, some: key <= query[None, None, some, None]
 
 
 def _widened(x: Tensor, columns: Tensor, first: int, width: int) -> Tensor:
@@ -207,9 +185,23 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if mask is not None and mask.is_floating_point():
         mask = mask.to(q.dtype)
-    return scaled_dot_product_attention(
-        q, k, v, mask, options.dropout, mask is None, scale=options.scale, enable_gqa=q.is_cpu
-    )
+    arguments = q, k, v, mask, options.dropout, mask is None
+    if torch.compiler.is_compiling():
+        return scaled_dot_product_attention(*arguments, scale=options.scale, enable_gqa=q.is_cpu)
+    with overrides.shared(torch.backends.cuda, "cuDNN", _without_cudnn):
+        return scaled_dot_product_attention(*arguments, scale=options.scale, enable_gqa=q.is_cpu)
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """It would build a plan for each new shape, and each block has one of its own."""
+    cuda = torch.backends.cuda
+    was_on = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(was_on and not cuda.mem_efficient_sdp_enabled())
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(was_on)
 
 
 def _in_blocks(
@@ -235,14 +227,11 @@ def _in_blocks(
     all_weights = q.new_zeros(rows, heads, queries, keys) if options.return_weights else None
 
     for row, query in itertools.product(range(0, rows, depth), range(0, queries, height)):
-        r, i, j = slice(row, row + depth), slice(query, query + height), slice(None)
-        block = mask(r, i)
-        if trims and block.dtype == torch.bool:  # skip the future, padding and what has slid out
-            seen = block.view(torch.uint8).amax(dim=(0, 1, 2)).nonzero()
-            if not len(seen):
-                continue
-            j = slice(int(seen[0]), int(seen[-1]) + 1)
-        block = block[..., j]
+        r, i = slice(row, row + depth), slice(query, query + height)
+        j = mask.reach(r, i) if trims and mask.reach is not None else slice(0, keys)
+        if j.start >= j.stop:
+            continue
+        block = mask.block(r, i)[..., j]
         if is_flash:
             out[r, :, i] = _flash(q[r, :, i], k[r, :, j], v[r, :, j], block, options)
             continue

@@ -12,19 +12,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lapa2_ext.ops.inputs import BLOCK_MULTIPLE, Inputs, as_int32, dense_rows, full_bias, scale_for
+from lapa2_ext.ops.inputs import (
+    BLOCK_MULTIPLE,
+    FLOAT8,
+    LONG_SPLIT_KEYS,
+    Inputs,
+    as_int32,
+    dense_rows,
+    full_bias,
+    scale_for,
+)
 from lapa2_ext.ops.kernels import DTYPES
 
 MAX_HEAD_SIZE, MAX_SPANS = 256, 32
 
 _MIN_SPLIT_KEYS, _SINGLE_LAUNCH_KEYS, _MAX_SPLITS = 128, 512, 128
+_MAX_LONG_SPLITS, _MAX_WAVES = 8, 16
 _PROGRAMS_PER_PROCESSOR = 3
+_LEAST_ROW_BITS = 12  # one variant of the packed kernel serves up to 4,095 rows
 _TILE_BYTES = 2**14  # of keys, and at most of queries: two stages then fit on every card
 
 
 class Target(NamedTuple):
     resident: int  # the programs that run at once
-    has_bfloat16: bool
+    capability: tuple[int, int]
 
 
 @functools.cache
@@ -51,6 +62,8 @@ def obstacle(x: Inputs) -> str | None:
         return reason
     if x.q.dtype not in DTYPES:
         return f"the kernel does not take {x.q.dtype}"
+    if x.k.dtype == FLOAT8 and x.q.is_cuda and target(x.q.device).capability < (8, 9):
+        return f"Triton takes {FLOAT8} only from compute capability 8.9 on"
     if (size := max(x.q.shape[3], x.v.shape[3])) > MAX_HEAD_SIZE:
         return f"head size {size} is above the kernel's {MAX_HEAD_SIZE}"
     if x.spans.shape[1] > MAX_SPANS:
@@ -63,98 +76,136 @@ def obstacle(x: Inputs) -> str | None:
 @functools.cache
 def target(device: torch.device) -> Target:
     if getattr(module(), "INTERPRETED", False):
-        return Target(16, has_bfloat16=False)  # a small chip, so that modest shapes are split
+        return Target(16, (7, 5))  # a small chip, so that modest shapes are split
     card = torch.cuda.get_device_properties(device)
-    return Target(_PROGRAMS_PER_PROCESSOR * card.multi_processor_count, card.major >= 8)
+    return Target(_PROGRAMS_PER_PROCESSOR * card.multi_processor_count, (card.major, card.minor))
 
 
 def attend(x: Inputs) -> tuple[Tensor, Tensor]:
-    kernels: Any = module()
-    chip, (*vectors, _), n = target(x.q.device), x.q.shape, x.spans.shape[1]
-    widens = x.q.dtype == torch.bfloat16 and not chip.has_bfloat16
     # Packed queries may leave tokens that no row has, and so no program writes.
     new = x.q.new_empty if x.query_start is None else x.q.new_zeros
-    out = new(*vectors, x.v.shape[3], dtype=torch.float32 if widens else x.q.dtype)
-    share = new(*vectors, n if x.return_share else 0, dtype=torch.float32)
+    out = new(*x.q.shape[:3], x.v.shape[3])
+    share = new(*x.q.shape[:3], x.spans.shape[1] * x.return_share, dtype=torch.float32)
     if not (x.q.numel() and x.keys and len(x.spans)):
-        return out.zero_().to(x.q.dtype), share.zero_()
+        return out.zero_(), share.zero_()
+    Launch(x)(x, out, share if share.numel() else None)
+    return out, share
 
-    tiles = _tiles(x, 4 if widens else x.q.itemsize)
-    plan = _plan(x, tiles["VECTORS"], chip.resident)
-    passes = 1 + (0 if x.floors is None else x.floors.shape[2])
-    records = None
-    if passes * plan.records > 1:
-        records = new(*vectors, passes, plan.records, 2 + n + out.shape[3], dtype=torch.float32)
-    results = {
-        "out": out,
-        "share": share if share.numel() else None,
-        "sinks": None if x.sinks is None else x.sinks.float().contiguous(),
-        "floors": x.floors.contiguous() if x.floors is not None and passes > 1 else None,
-        "records": records,
-        "record_count": plan.records,
-        "queries": x.q.shape[2],
-        "HEADS": x.q.shape[1],
-        "FLOORS": passes - 1,
-        "SPANS": n,
-        "VALUE_SIZE": out.shape[3],
-    }
-    with torch.cuda.device(x.q.device) if x.q.is_cuda else contextlib.nullcontext():
-        grid = (plan.programs, x.k.shape[1], passes)
-        kernels.attend[grid](**_operands(x), **plan.arguments, **results, **tiles, WIDEN=widens)
-        if records is not None:
-            kernels.merge[(out.shape[:3].numel(),)](**results)
-    return out.to(x.q.dtype), share
+
+class Launch:
+    """The plan and the arguments of a call. `__call__` reads anew those in which layers differ."""
+
+    def __init__(self, x: Inputs) -> None:
+        chip, n, size = target(x.q.device), x.spans.shape[1], x.v.shape[3]
+        self._widens = x.q.dtype == torch.bfloat16 and chip.capability < (8, 0)
+        tiles = _tiles(x, 4 if self._widens else x.q.itemsize, chip)
+        plan = _plan(x, tiles["VECTORS"], chip.resident)
+        passes = 1 + (0 if x.floors is None else x.floors.shape[2])
+        self._grid, self._vectors = (plan.programs, x.k.shape[1], passes), x.q.shape[:3].numel()
+        self._merges = passes * plan.records > 1
+        self._floats = self._vectors * passes * plan.records * (2 + n + size) if self._merges else 1
+        self._for_both = {
+            "floors": x.floors.contiguous() if x.floors is not None and passes > 1 else None,
+            "record_count": plan.records,
+            "queries": x.q.shape[2],
+            "HEADS": x.q.shape[1],
+            "FLOORS": passes - 1,
+            "SPANS": n,
+            "VALUE_SIZE": size,
+        }
+        self._for_attend = _operands(x) | plan.arguments | tiles | {"WIDEN": self._widens}
+
+    def __call__(self, x: Inputs, out: Tensor, share: Tensor | None = None) -> None:
+        kernels: Any = module()
+        q, span_q = dense_rows(x.q), None if x.span_q is None else dense_rows(x.span_q)
+        wide = out.float() if self._widens else out
+        is_sparse = self._merges and x.query_start is not None
+        both = self._for_both | {
+            "out": wide,
+            "out_strides": wide.stride()[:3],
+            "share": share,
+            "sinks": None if x.sinks is None else x.sinks.float().contiguous(),
+            "records": (q.new_zeros if is_sparse else q.new_empty)(self._floats, dtype=torch.float),
+        }
+        with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
+            kernels.attend[self._grid](
+                **self._for_attend,
+                **both,
+                q=q,
+                k=x.k,
+                v=x.v,
+                span_q=span_q,
+                bias=dense_rows(x.bias),
+                gain=None if x.gain is None else dense_rows(x.gain),
+                gate_weights=_contiguous(x.gate_weights),
+                k_scale=x.k_scale,
+                v_scale=x.v_scale,
+            )
+            if self._merges:
+                kernels.merge[(self._vectors,)](**both)
+        if self._widens:
+            out.copy_(wide)
+
+
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
 
 
 def _operands(x: Inputs) -> dict[str, Any]:
-    q, span_q = dense_rows(x.q), None if x.span_q is None else dense_rows(x.span_q)
-    mask = None if x.key_mask is None else dense_rows(x.key_mask)
-    gates = {name: getattr(x, name) for name in ("gate_weights", "gate_inputs", "gate_gains")}
+    mask, rows = None if x.key_mask is None else dense_rows(x.key_mask), len(x.spans)
     positions = ("spans", "kv_start", "kv_len", "block_table", "query_start")
     return {
-        **{"q": q, "k": x.k, "v": x.v, "key_mask": mask, "span_q": span_q},
-        **_span_numbers("bias", x.bias, q),
-        **_span_numbers("gain", x.gain, q),
+        **_span_strides("bias", x.bias),
+        **_span_strides("gain", x.gain),
         **{name: as_int32(getattr(x, name)) for name in positions},
-        **{name: None if part is None else part.contiguous() for name, part in gates.items()},
-        "q_strides": q.stride()[:3],
+        **{name: _contiguous(getattr(x, name)) for name in ("gate_inputs", "gate_gains")},
+        "q_strides": dense_rows(x.q).stride()[:3],
         "k_strides": x.k.stride()[:3],
         "v_strides": x.v.stride()[:3],
-        "span_q_strides": None if span_q is None else span_q.stride()[:3],
-        "span_q_mask": None if x.span_q_mask is None else x.span_q_mask.contiguous(),
+        "k_scale_stride": _step(x.k_scale),
+        "v_scale_stride": _step(x.v_scale),
+        "span_q_strides": None if x.span_q is None else dense_rows(x.span_q).stride()[:3],
+        "span_q_mask": _contiguous(x.span_q_mask),
+        "key_mask": mask,
         "mask_stride": 0 if mask is None else mask.stride(0),
-        "rows": len(x.spans),
+        "rows": rows,
         "keys": x.keys,
         "pool": len(x.k),
-        "scale": float(scale_for(q, x.scale)),
+        "scale": float(scale_for(x.q, x.scale)),
         "softcap": x.softcap and float(x.softcap),
-        "window": x.window or None,
-        "GROUP": q.shape[1] // x.k.shape[1],
-        "SIZE": q.shape[3],
+        "window": min(x.window or x.keys, x.keys),
+        "GROUP": x.q.shape[1] // x.k.shape[1],
+        "SIZE": x.q.shape[3],
         "BLOCK_SIZE": 0 if x.block_table is None else x.k.shape[2],
         "GATES": 0 if x.gate_weights is None else x.gate_weights.shape[1],
         "GATE_INPUTS": 0 if x.gate_inputs is None else x.gate_inputs.shape[2],
+        "ROW_BITS": 0 if x.query_start is None else max(rows.bit_length(), _LEAST_ROW_BITS),
     }
 
 
-def _span_numbers(name: str, given: Tensor | None, q: Tensor) -> dict[str, Any]:
-    if given is None:
-        return {name: None, f"{name}_strides": None}
-    full = full_bias(dense_rows(given)).expand(-1, *q.shape[1:3], -1)
-    strides = (full.stride(0) if len(full) > 1 else 0, *full.stride()[1:3])
-    return {name: full, f"{name}_strides": strides}
+def _step(x: Tensor | None, axis: int = 0) -> int:
+    """A stride that broadcasts."""
+    return 0 if x is None or not x.dim() or x.shape[axis] == 1 else x.stride(axis)
 
 
-def _tiles(x: Inputs, itemsize: int) -> dict[str, int]:
+def _span_strides(name: str, given: Tensor | None) -> dict[str, int]:
+    """Each is an argument of its own, since Triton specialises on all numbers in a tuple."""
+    full = None if given is None else full_bias(dense_rows(given))
+    return {f"{name}_{x}": _step(full, axis) for axis, x in enumerate(("row", "head", "query"))}
+
+
+def _tiles(x: Inputs, itemsize: int, chip: Target) -> dict[str, int]:
     def power_of_two(least: int) -> int:
         return max(1 << (least - 1).bit_length(), 16)
 
     most = _TILE_BYTES // (power_of_two(max(x.q.shape[3], x.v.shape[3])) * itemsize)
-    vectors = x.q.shape[:3].numel() // (len(x.spans) * x.k.shape[1])  # of a row's KV head
     room = most if x.span_q is None else max(most // 2, 16)  # the two queries share a tile's bytes
+    if x.query_start is None:
+        room = min(room, power_of_two(x.q.shape[1] // x.k.shape[1] * x.q.shape[2]))
+    side = 64 if chip.capability >= (8, 0) else 32  # without tensor cores, larger tiles spill
     return {
-        "VECTORS": min(power_of_two(vectors), room, 64),
-        "KEYS": min(most, 64),
+        "VECTORS": min(room, side),
+        "KEYS": min(most, side),
         "num_warps": 4,
         "num_stages": 3 if itemsize == 2 else 2,
     }
@@ -179,8 +230,12 @@ def _plan(x: Inputs, tile: int, resident: int) -> _Plan:
         return max(min(resident * keys // work, keys // _MIN_SPLIT_KEYS, _MAX_SPLITS), 1)
 
     splits = splits_of(x.keys - shared) if x.keys > _SINGLE_LAUNCH_KEYS else 1
+    arguments = {"least_splits": splits, "shared_keys": shared, "shared_rows": together}
+    if x.query_start is None:  # a prefill's tiles are many, and its records would be large
+        for_long_rows = min((x.keys - shared) // LONG_SPLIT_KEYS, _MAX_LONG_SPLITS)
+        splits = max(splits, min(for_long_rows, _MAX_WAVES * resident // (own_tiles * kv_heads)))
     shared_splits = splits_of(shared) if shared else 0
-    arguments = {"splits": splits, "shared_keys": shared, "shared_rows": together}
+    arguments["splits"] = splits
     arguments["shared_programs"] = shared_tiles * shared_splits
     programs = own_tiles * splits + shared_tiles * shared_splits
     return _Plan(programs, splits + shared_splits, arguments)

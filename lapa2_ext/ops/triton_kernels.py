@@ -18,10 +18,15 @@ _NOTHING = tl.constexpr(float("-inf"))
 _GATE_EPSILON = tl.constexpr(inputs.GATE_EPSILON)
 _MAX_FLOOR_BIAS = tl.constexpr(inputs.MAX_FLOOR_BIAS)
 _RECORDS_AT_ONCE = tl.constexpr(16)
-# Triton would compile again whenever one of these became 1 or a multiple of 16.
+_LONG_SPLIT_KEYS = tl.constexpr(inputs.LONG_SPLIT_KEYS)
+# Triton would compile again whenever one of these, or its address, became 1 or a multiple of 16.
+_VARYING_IN_BOTH = ("queries", "record_count", "floors", "sinks", "share")
 _VARYING = (
-    *("rows", "keys", "pool", "mask_stride", "splits", "record_count"),
-    *("shared_keys", "shared_rows", "shared_programs"),
+    *("rows", "keys", "pool", "window", "mask_stride", "splits", "least_splits"),
+    *("shared_keys", "shared_rows", "shared_programs", "k_scale_stride", "v_scale_stride"),
+    *("bias_row", "bias_head", "bias_query", "gain_row", "gain_head", "gain_query"),
+    *("spans", "bias", "gain", "key_mask", "kv_start", "kv_len", "block_table", "query_start"),
+    *("gate_weights", "gate_inputs", "gate_gains", "span_q_mask", "k_scale", "v_scale"),
 )
 
 
@@ -43,12 +48,12 @@ def _weight(logit: tl.tensor, highest: tl.tensor) -> tl.tensor:
 @triton.jit
 def _row_of_tile(
     query_start: tl.tensor, tile: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
-    GROUP: tl.constexpr, VECTORS: tl.constexpr,
+    GROUP: tl.constexpr, VECTORS: tl.constexpr, ROW_BITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """For packed queries. Row r's tiles start at r, plus the whole tiles that precede its first
     vector. That leaves room for each row with no sum over the others."""
     low, high = tile * 0, tile * 0 + rows
-    while high - low > 1:
+    for _ in tl.static_range(ROW_BITS):  # a `while` would stop the main loop's pipelining
         middle = (low + high) // 2
         has_begun = (
             _clamped(tl.load(query_start + middle), tokens) * GROUP // VECTORS + middle <= tile
@@ -86,10 +91,10 @@ def _load_rows(
 
 
 @triton.jit
-def _numbers_of(
+def _start_of(
     data: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor, query: tl.tensor
 ) -> tl.tensor:
-    """Where each vector's biases or gains begin."""
+    """Where each vector's biases, gains or output begin."""
     return data + row * strides[0] + head.to(tl.int64) * strides[1] + query * strides[2]
 
 
@@ -119,34 +124,35 @@ def _store_fields(
 
 @triton.jit
 def _store_results(
-    out: tl.tensor, share: tl.tensor, vector: tl.tensor, real: tl.tensor, total: tl.tensor,
+    outs: tl.tensor, share: tl.tensor, vector: tl.tensor, real: tl.tensor, total: tl.tensor,
     sink: tl.tensor, on_spans: tl.tensor, values: tl.tensor, SPANS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A vector that sees no key gets zeros."""
     norm = tl.where(total == 0, 0.0, 1 / tl.where(total == 0, 1.0, total + sink))[:, None]
     shares = None if share is None else share + vector * SPANS
-    _store_fields(
-        shares, out + vector * VALUE_SIZE, on_spans * norm, values * norm, real, SPANS, VALUE_SIZE
-    )
+    _store_fields(shares, outs, on_spans * norm, values * norm, real, SPANS, VALUE_SIZE)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=(*_VARYING, *_VARYING_IN_BOTH))
 def attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, spans: tl.tensor, bias: tl.tensor,
     key_mask: tl.tensor, kv_start: tl.tensor, kv_len: tl.tensor, block_table: tl.tensor,
     query_start: tl.tensor, floors: tl.tensor, gate_weights: tl.tensor, gate_inputs: tl.tensor,
     gate_gains: tl.tensor, sinks: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor,
-    gain: tl.tensor, span_q: tl.tensor, span_q_mask: tl.tensor, gain_strides: tl.tuple,
-    span_q_strides: tl.tuple,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, bias_strides: tl.tuple,
+    gain: tl.tensor, span_q: tl.tensor, span_q_mask: tl.tensor, k_scale: tl.tensor,
+    v_scale: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    span_q_strides: tl.tuple, out_strides: tl.tuple, bias_row: tl.tensor, bias_head: tl.tensor,
+    bias_query: tl.tensor, gain_row: tl.tensor, gain_head: tl.tensor, gain_query: tl.tensor,
+    k_scale_stride: tl.tensor, v_scale_stride: tl.tensor,
     mask_stride: tl.tensor, rows: tl.tensor, queries: tl.tensor, keys: tl.tensor, pool: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, window: tl.tensor, splits: tl.tensor,
-    record_count: tl.tensor, shared_keys: tl.tensor, shared_rows: tl.tensor,
-    shared_programs: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    least_splits: tl.tensor, record_count: tl.tensor, shared_keys: tl.tensor,
+    shared_rows: tl.tensor, shared_programs: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr, SPANS: tl.constexpr, BLOCK_SIZE: tl.constexpr, FLOORS: tl.constexpr,
     GATES: tl.constexpr, GATE_INPUTS: tl.constexpr, VECTORS: tl.constexpr, KEYS: tl.constexpr,
-    WIDEN: tl.constexpr,
+    ROW_BITS: tl.constexpr, WIDEN: tl.constexpr,
 ) -> None:  # fmt: skip
     program, kv_head, own_pass = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     is_shared = program < shared_programs
@@ -163,7 +169,7 @@ def attend(
         row, query = first_row + tl.where(real, i // GROUP // queries, 0), i // GROUP % queries
         slab, later = row.to(tl.int64), queries - 1 - query
     else:
-        first_row = _row_of_tile(query_start, tile, rows, queries, GROUP, VECTORS)
+        first_row = _row_of_tile(query_start, tile, rows, queries, GROUP, VECTORS, ROW_BITS)
         first_token = _clamped(tl.load(query_start + first_row), queries)
         stop = _clamped(tl.load(query_start + first_row + 1), queries)
         i = (tile - first_token * GROUP // VECTORS - first_row) * VECTORS + tl.arange(0, VECTORS)
@@ -176,12 +182,15 @@ def attend(
     # The keys that each attends to, from `begin` to `end`.
     begin = i * 0 if kv_start is None else _clamped(tl.load(kv_start + row), keys)
     end = (keys if kv_len is None else _clamped(tl.load(kv_len + row), keys)) - later
-    begin = begin if window is None else tl.maximum(begin, end - window)
+    begin = tl.maximum(begin, end - window)
+    scale = scale if k_scale is None else scale * tl.load(k_scale + kv_head * k_scale_stride)
+    value_scale = 1.0 if v_scale is None else tl.load(v_scale + kv_head * v_scale_stride)
     cache = (key_mask, mask_stride, block_table, keys, pool)
     gates = ()
     if GATES > 0:
         block, offset, seen = _find(row, end - 1, real & (begin < end), cache, BLOCK_SIZE)
         value = _load_rows(v, v_strides, block, kv_head, offset, seen, VALUE_SIZE).to(tl.float32)
+        value *= value_scale
         for g in tl.static_range(GATES):
             weights = gate_weights + (head * GATES + g) * (VALUE_SIZE + GATE_INPUTS)
             own_inputs = gate_inputs + (slab * queries + query) * GATE_INPUTS
@@ -191,7 +200,7 @@ def attend(
 
     span_begins, span_ends, biases, gains, take_span_q = (), (), (), (), ()
     first_biased, last_biased = kv_head * 0 + keys, kv_head * 0
-    own_biases = _numbers_of(bias, bias_strides, row, head, query)
+    own_biases = _start_of(bias, (bias_row, bias_head, bias_query), row, head, query)
     for s in tl.static_range(SPANS):
         span_begin = _clamped(tl.load(spans + (row * SPANS + s) * 2), keys)
         span_end = _clamped(tl.load(spans + (row * SPANS + s) * 2 + 1), keys)
@@ -199,17 +208,21 @@ def attend(
         for g in tl.static_range(GATES):
             gate_gain = gate_gains + ((slab * queries + query) * GATES + g) * SPANS + s
             span_bias += gates[g] * tl.load(gate_gain, mask=real, other=0.0)
+        acts = (span_bias != 0) | (share is not None)
         if gain is not None:
-            own_gains = _numbers_of(gain, gain_strides, row, head, query)
-            gains += (tl.load(own_gains + s, mask=real, other=1.0)[:, None],)
+            own_gains = _start_of(gain, (gain_row, gain_head, gain_query), row, head, query)
+            span_gain = tl.load(own_gains + s, mask=real, other=1.0)
+            gains += (span_gain[:, None],)
+            acts |= span_gain != 1
         if span_q is not None:
             takes = real if span_q_mask is None else tl.load(span_q_mask + row * SPANS + s) != 0
             take_span_q += (takes[:, None],)
+            acts |= takes
         span_begins += (span_begin[:, None],)
         span_ends += (span_end[:, None],)
         biases += (span_bias[:, None],)
-        first_biased = tl.minimum(first_biased, tl.min(span_begin))
-        last_biased = tl.maximum(last_biased, tl.max(span_end))
+        first_biased = tl.minimum(first_biased, tl.min(tl.where(acts, span_begin, keys)))
+        last_biased = tl.maximum(last_biased, tl.max(tl.where(acts, span_end, 0)))
         if s < FLOORS:
             floor = floors + ((slab * queries + query) * FLOORS + s) * 3
             span_end = tl.where(tl.load(floor + 2, mask=real, other=0.0) == 0, 0, span_end)
@@ -219,7 +232,9 @@ def attend(
     # This split of the hull of those ranges.
     hull_begin = tl.min(tl.where(begin < end, begin, keys))
     hull_end = tl.maximum(tl.max(tl.where(begin < end, end, 0)), hull_begin)
-    width = tl.cdiv(tl.cdiv(hull_end - hull_begin, part_splits), KEYS) * KEYS
+    wanted = tl.maximum(tl.cdiv(hull_end - hull_begin, _LONG_SPLIT_KEYS), least_splits)
+    used = tl.where(is_shared, part_splits, tl.minimum(wanted, splits))
+    width = tl.cdiv(tl.cdiv(hull_end - hull_begin, used), KEYS) * KEYS
     split_begin = hull_begin + split * width
     split_end = tl.minimum(split_begin + width, hull_end)
 
@@ -280,9 +295,11 @@ def attend(
                     on_spans += tl.where(is_own, tl.sum(inside, 1)[:, None], 0.0)
 
     vector = (slab * HEADS + head) * queries + query
-    if records is None:
+    values *= value_scale
+    if record_count * (1 + FLOORS) == 1:
         sink = 0.0 if sinks is None else _weight(tl.load(sinks + head), highest)
-        _store_results(out, share, vector, real, total, sink, on_spans, values, SPANS, VALUE_SIZE)
+        outs = _start_of(out, out_strides, slab, head, query)
+        _store_results(outs, share, vector, real, total, sink, on_spans, values, SPANS, VALUE_SIZE)
     else:
         index = (vector * tl.num_programs(2) + own_pass) * record_count + split
         record = records + (index + tl.where(is_shared, splits, 0)) * (2 + SPANS + VALUE_SIZE)
@@ -316,23 +333,22 @@ def _merged(
     return highest, total, on_spans, values
 
 
-@triton.jit(do_not_specialize=["record_count"])
+@triton.jit(do_not_specialize=_VARYING_IN_BOTH)
 def merge(
     floors: tl.tensor, sinks: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor,
-    record_count: tl.tensor, queries: tl.tensor, HEADS: tl.constexpr, SPANS: tl.constexpr,
-    VALUE_SIZE: tl.constexpr, FLOORS: tl.constexpr,
+    out_strides: tl.tuple, record_count: tl.tensor, queries: tl.tensor, HEADS: tl.constexpr,
+    SPANS: tl.constexpr, VALUE_SIZE: tl.constexpr, FLOORS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one vector."""
     vector, one_pass = tl.program_id(0).to(tl.int64), record_count * (2 + SPANS + VALUE_SIZE)
     own = records + vector * (1 + FLOORS) * one_pass
     highest, total, on_spans, values = _merged(own, record_count, SPANS, VALUE_SIZE)
-    sink = 0.0 if sinks is None else _weight(tl.load(sinks + vector // queries % HEADS), highest)
+    slab, head, query = vector // queries // HEADS, vector // queries % HEADS, vector % queries
+    sink = 0.0 if sinks is None else _weight(tl.load(sinks + head), highest)
     before_floors = tl.maximum(total + sink, 1e-37)
     for s in tl.static_range(FLOORS):
         span = _merged(own + (1 + s) * one_pass, record_count, SPANS, VALUE_SIZE)
-        floor = (
-            floors + ((vector // queries // HEADS * queries + vector % queries) * FLOORS + s) * 3
-        )
+        floor = floors + ((slab * queries + query) * FLOORS + s) * 3
         factor = _weight(span[0], highest)
         lack = tl.log(tl.load(floor) / tl.maximum(span[1] * factor / before_floors, 1e-37))
         extra = _clamped(lack, tl.maximum(tl.load(floor + 1), 0.0)) * tl.load(floor + 2)
@@ -341,6 +357,7 @@ def merge(
         on_spans += gain[:, None] * span[2]
         values += gain[:, None] * span[3]
     one = tl.arange(0, 1)
+    outs = _start_of(out, out_strides, slab, head, query) + one
     _store_results(
-        out, share, vector + one, one == 0, total, sink, on_spans, values, SPANS, VALUE_SIZE
+        outs, share, vector + one, one == 0, total, sink, on_spans, values, SPANS, VALUE_SIZE
     )

@@ -8,50 +8,53 @@ import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
 from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.control.schedules import carries_tone
-from lapa2_ext.ops import kernels, self_check, triton_backend
-from lapa2_ext.ops.backends import MAX_DECODE_QUERIES
+from lapa2_ext.ops import backends, triton_backend
+from lapa2_ext.ops.inputs import FLOAT8, MAX_DECODE_QUERIES
 from lapa2_ext.serving import checkpoints, plugin
+from lapa2_ext.serving.planner import Planner
 from lapa2_ext.serving.requests import Requests
 from lapa2_ext.serving.rotations import rotations_of
-from lapa2_ext.serving.steps import OpCall, Planner
+from lapa2_ext.serving.steps import Layer, Step
+
+_log = init_logger("vllm.lapa2")  # vLLM shows only its own loggers
 
 
 @dataclass
 class Metadata:
-    calls: list[OpCall]
-    of_layers: dict[str, dict[str, Any]]  # by a layer's name: its own arguments of OpCall.attend
+    step: Step
+    layers: dict[str, Layer]
 
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, spec: Any, names: list[str], config: Any, device: torch.device) -> None:
         super().__init__(spec, names, config, device)
-        self._requests, heads = Requests.latest, checkpoints.heads_of(config)
-        captures = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-        most = config.scheduler_config.max_num_seqs
-        self._planner = Planner(most, heads is not None, captures, device)
-        depths = Layers(config.model_config.hf_text_config.num_hidden_layers)
-        self._of_layers, rotations = {}, rotations_of(config, device)
-        for name in names:
-            index, weights = extract_layer_index(name), None
-            if heads is not None:
-                count = config.compilation_config.static_forward_context[name].num_heads
-                weights = heads.weights[index].split(count)[get_tensor_model_parallel_rank()]
-            self._of_layers[name] = {
-                "band": depths.band_of(index),
-                "rotation": rotations.get(name),
-                "has_floors": carries_tone(*depths.place_of(index)),
-                "gate_weights": None if weights is None else weights.to(device),
-            }
-        if device.type == "cuda":  # now, since a kernel's first use must not fall in a capture
-            for backend in (kernels, triton_backend):
-                if backend.device_obstacle(device) is None:
-                    self_check.failure(backend, device, spec.dtype, spec.head_size)
+        self._requests = Requests.latest
+        self._planner = Planner(
+            config.scheduler_config.max_num_seqs,
+            min(1 + config.num_speculative_tokens, MAX_DECODE_QUERIES),
+            checkpoints.heads_of(config) is not None,
+            config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
+            device,
+        )
+        self._layers = _layers_of(names, config, device)
+        modules = config.compilation_config.static_forward_context
+        is_float8 = modules[names[0]].impl.is_float8
+        kernel = backends.describe(device)
+        if is_float8:
+            kernel = f"{'Triton' if device.type == 'cuda' else 'PyTorch'}, since the cache is FP8"
+        _log.info_once("lapa2 decodes with %s", kernel)
+        kinds = {(x.kind, modules[name].num_heads): x for name, x in self._layers.items()}
+        shape = 1, spec.num_kv_heads, spec.block_size, 2 * spec.head_size
+        cache = torch.zeros(shape, device=device, dtype=FLOAT8 if is_float8 else spec.dtype)
+        for (_, heads), layer in kinds.items():
+            self._planner.warm_up(layer, heads, config.model_config.dtype, *cache.chunk(2, dim=3))
 
     @classmethod
     def get_cudagraph_support(cls, config: Any, spec: Any) -> Any:
@@ -65,7 +68,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         if batch.causal is not True or batch.positions is None or batch.req_idx is None:
             raise RuntimeError("lapa2 cannot steer this model: its attention is not plainly causal")
         requests = batch.num_reqs
-        calls = self._planner.plan(
+        step = self._planner.plan(
             self._requests.rows(batch.req_idx, requests),
             batch.query_start_loc_cpu.numpy(),
             batch.max_query_len,
@@ -74,7 +77,29 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
             batch.seq_lens[:requests],
             batch.block_table_tensor[:requests],
         )
-        return Metadata(calls, self._of_layers)
+        return Metadata(step, self._layers)
+
+
+def _layers_of(names: list[str], config: Any, device: torch.device) -> dict[str, Layer]:
+    depths = Layers(config.model_config.hf_text_config.num_hidden_layers)
+    heads, rotations, layers = checkpoints.heads_of(config), rotations_of(config, device), {}
+    for name in names:
+        index, weights = extract_layer_index(name), None
+        module, band = config.compilation_config.static_forward_context[name], depths.band_of(index)
+        if heads is not None:
+            weights = heads.weights[index].split(module.num_heads)[get_tensor_model_parallel_rank()]
+        layers[name] = Layer(
+            band,
+            rotations.get(name) if band.sees_from_near else None,
+            carries_tone(*depths.place_of(index)),
+            None if weights is None else weights.to(device),
+            module.impl.scale,
+            module.impl.logits_soft_cap or None,
+            module.impl.sliding_window[0] + 1 or None,
+            module.impl.sinks,
+            *(module._k_scale, module._v_scale) * module.impl.is_float8,
+        )
+    return layers
 
 
 class Impl(TritonAttentionImpl):  # type: ignore[misc]
@@ -84,10 +109,10 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if self.alibi_slopes is not None or self.chunk_lookback > -1:
             raise ValueError("lapa2 cannot steer a model with ALiBi or chunked attention")
-        if self.attn_type != AttentionType.DECODER or self.kv_cache_dtype.startswith(
-            ("fp8", "int")
-        ):
-            raise ValueError("lapa2 cannot steer with an encoder or a quantised KV cache")
+        if self.attn_type != AttentionType.DECODER:
+            raise ValueError("lapa2 cannot steer a model with an encoder")
+        self.is_float8 = self.kv_cache_dtype in plugin.FLOAT8_CACHES
+        self.supports_quant_query_input = False  # our queries keep their precision
 
     def fused_output_quant_supported(self, quant_key: object) -> bool:
         return False
@@ -99,7 +124,12 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
             super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
         elif kv_cache.numel():  # where vLLM's kernel would run in Triton's interpreter
             real, size = slot_mapping >= 0, kv_cache.shape[2]
+            if self.is_float8:
+                key, value = key / layer._k_scale, value / layer._v_scale
             both, slots = torch.cat([key, value], dim=2)[: len(real)][real], slot_mapping[real]
+            if self.is_float8:
+                most = torch.finfo(FLOAT8).max
+                both = both.clamp(-most, most).to(FLOAT8).view(kv_cache.dtype)
             kv_cache[slots // size, :, slots % size] = both
 
     def forward(
@@ -117,21 +147,13 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
             if self.probed is not None:
                 self.probed.append(query.clone())
             return output.zero_()
-        k, v = kv_cache.split(self.head_size, dim=3)
-        for call in attn_metadata.calls:
-            call.attend(
-                query,
-                output,
-                **attn_metadata.of_layers[layer.layer_name],
-                **{"k": k, "v": v, "scale": self.scale, "sinks": self.sinks},
-                softcap=self.logits_soft_cap or None,
-                window=self.sliding_window[0] + 1 or None,
-            )
+        k, v = (kv_cache.view(FLOAT8) if self.is_float8 else kv_cache).chunk(2, dim=3)
+        attn_metadata.step.attend(query, k, v, output, attn_metadata.layers[layer.layer_name])
         return output
 
 
 class Backend(TritonAttentionBackend):  # type: ignore[misc]
-    supported_kv_cache_dtypes = ("auto", "float16", "bfloat16")
+    supported_kv_cache_dtypes = plugin.CACHES
 
     @staticmethod
     def get_name() -> str:

@@ -39,6 +39,12 @@ def _floors_first(rows: Rows) -> Rows:
     return np.concatenate([rows[has_floor], rows[~has_floor]])
 
 
+def changes_of(rows: Rows) -> list[float]:
+    """In order, the values of `end` at which `acting_before` may differ from that of `end - 1`."""
+    edges = rows[:, Column.AFTER] + 1, rows[:, Column.PROMPT] - rows[:, Column.HEADER]
+    return sorted(np.concatenate(edges).tolist())
+
+
 def acting_before(rows: Rows, end: int) -> bytes:
     """All that the spans do to the keys and values of the first `end` tokens."""
     acting = rows[rows[:, Column.AFTER] < end]

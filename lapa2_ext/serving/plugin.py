@@ -12,6 +12,8 @@ from lapa2_ext.control import values
 NAME = "lapa2"  # of our entry points, and of our key in requests and in vLLM's additional_config
 BACKEND = "CUSTOM"  # a name of our own would not survive the trip to a spawned process
 VERSION = "0.35"  # the seams that we use are internal to vLLM, and move
+FLOAT8_CACHES = ("fp8", "fp8_e4m3")
+CACHES = ("auto", "float16", "bfloat16", *FLOAT8_CACHES)
 
 _BACKEND_CLASS = "lapa2_ext.serving.backend.Backend"
 _PROCESSOR = "lapa2_ext.serving.requests:Requests"
@@ -91,6 +93,7 @@ def require_supported(config: Any) -> None:
     """Raises for a VllmConfig under which a bias would be skipped, or its cache be shared."""
     model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
     in_context = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
+    cache = config.cache_config.cache_dtype
     refused = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": max(in_context) > 1,
@@ -101,8 +104,10 @@ def require_supported(config: Any) -> None:
         "a diffusion model": model.is_diffusion,
         "a pooling model": model.runner_type != "generate",
         "skip_tokenizer_init": model.skip_tokenizer_init,
-        "a quantised KV cache": config.cache_config.cache_dtype
-        not in ("auto", "float16", "bfloat16"),
+        f"a KV cache in {cache}; it takes {', '.join(CACHES)}": cache not in CACHES,
+        "images that are attended to both ways; for text alone, pass --language-model-only": (
+            model.is_mm_prefix_lm
+        ),
         "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
         "a KV connector, which may share blocks by their tokens alone": config.kv_transfer_config,
         f"speculation by {drafts and drafts.method}": drafts and drafts.method not in _SPECULATORS,

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.attention import make_inputs, oracle
+from support.chats import chat, letter_tokenizer
 from support.models import left_padded, number_tokenizer, run, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -17,7 +18,9 @@ from lapa2_ext import (
     score,
     steer,
 )
-from lapa2_ext.hf import masks
+from lapa2_ext.engine.replay import HostSyncs
+from lapa2_ext.hf import attention, masks
+from lapa2_ext.ops import prefill
 
 LENGTH = 4096
 LONG = [1, *(2 + i % 90 for i in range(LENGTH - 1))]
@@ -51,6 +54,30 @@ def test_a_long_prefill(family, prompts):
             run(model, left_padded(prompts), steps=1)
             run(model, left_padded(prompts), steps=2, cache_implementation="static")
     assert largest.elements <= LENGTH**2 / 4
+
+
+@pytest.mark.parametrize("spans", [None, SPANS[1:2]], ids=["rule", "floor"])
+def test_a_padded_prefill_stalls_no_gpu(spans, monkeypatch):
+    """A layer would stall on reading a tensor, and on cuDNN's plan for each block's shape."""
+    model, waits, with_cudnn = tiny("llama", max_position_embeddings=2 * LENGTH), [], []
+    sdpa, attend = prefill.scaled_dot_product_attention, attention.attend
+
+    def watched_sdpa(*args, **options):
+        with_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return sdpa(*args, **options)
+
+    def watched_attend(*args):
+        with HostSyncs() as syncs:
+            result = attend(*args)
+        waits.append(bool(syncs.found))
+        return result
+
+    monkeypatch.setattr(prefill, "scaled_dot_product_attention", watched_sdpa)
+    monkeypatch.setattr(attention, "attend", watched_attend)
+    chats = [chat("Ab", "ab" * count, "cd", "ef") for count in (LENGTH // 4, 300, 5)]
+    generate(model, letter_tokenizer(), chats, spans=spans, max_new_tokens=1)
+    assert len(waits) > 1 and sum(waits) == bool(spans)  # a floor finds its keys once a pass
+    assert with_cudnn and not any(with_cudnn) and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_op_with_many_queries():

@@ -107,7 +107,21 @@ def test_a_block_outside_the_pool_holds_no_key(backend, index):
     assert_matches_oracle(backend(x), x)
 
 
+@pytest.mark.parametrize("backend", ["torch", "interpreted", ON_GPU[1]], indirect=True)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("case", ["holes and a tail", "a paged prefill", "a gain", "everything"])
+def test_a_float8_cache(backend, case, dtype):
+    x = make_inputs(dtype=dtype, float8=True, **CASES[case])
+    assert_matches_oracle(backend(x), x)
+
+
+def test_a_long_row_among_short_ones(backend):
+    x = make_inputs(rows=3, heads=6, kv_heads=6, size=16, keys=8320, kv_len=[30, 8320, 4200])
+    assert_matches_oracle(backend(x), x)
+
+
 PACKED = {
+    "float8": {"block_size": 16, "float8": True, "dtype": torch.bfloat16},
     "a bias for each row": {},
     "a bias for each head": {"per_head": True, "heads": 6, "sinks": True},
     "paged": {"block_size": 16, "per_query": True, "kv_start": [0, 0, 0, 30, 0]},

@@ -23,7 +23,11 @@ def on_gpu(device="cuda", **options):
 @pytest.mark.parametrize("size", [64, 80, 128, 256])
 @pytest.mark.parametrize("backend", [kernels, triton_backend], ids=["cuda", "triton"])
 def test_the_self_check_passes(backend, dtype, size):
-    assert self_check.failure(backend, torch.device("cuda", 0), dtype, size) is None
+    form = self_check.Form(dtype, size)
+    assert self_check.failure(backend, torch.device("cuda", 0), form) is None
+    if backend is triton_backend and size == 128:
+        packed = form._replace(is_decode=False, is_packed=True)
+        assert self_check.failure(backend, torch.device("cuda", 0), packed) is None
 
 
 def test_runs_on_the_current_stream(attend):

@@ -4,47 +4,22 @@ import numpy as np
 import pytest
 import torch
 from support.attention import make_inputs
+from support.steps import HEADS, KEYS, PROMPT, REQUESTS, rotation_on
 from support.tape import Tape
 
-from lapa2_ext import Constant, HeadFloor, LengthAware, RuleGain
+from lapa2_ext import Constant
 from lapa2_ext.attention.attend import attend
 from lapa2_ext.attention.formula import Column
 from lapa2_ext.attention.metadata import Layers
-from lapa2_ext.attention.rotation import Frequencies, Rotation
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.control.heads import Heads, Role
-from lapa2_ext.control.rule_gain import Band, Part
-from lapa2_ext.control.schedules import RuleBias
+from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.engine.replay import HostSyncs, capture
+from lapa2_ext.ops import backends, triton_backend
 from lapa2_ext.ops.lowering import gathered
 from lapa2_ext.serving import biases
-from lapa2_ext.serving.steps import Planner
-
-PROMPT, KEYS = 40, 96
-HEADS = Heads(None, torch.randn(1, 4, 3, 66, generator=torch.Generator().manual_seed(0)) / 8)
-REQUESTS = [
-    [],
-    [TokenSpan(range(1, 3), RuleBias(), 1.5, calibration=(HEADS, Role.RULE))],
-    [
-        TokenSpan(range(2, 9), Constant(2), -1),
-        TokenSpan(range(20, 30), HeadFloor(0.7, prefill=True)),
-    ],
-    [TokenSpan(range(i, i + 9), LengthAware(0.3, prefill=i % 2 == 0)) for i in range(8)],
-    [
-        TokenSpan(range(1, 6), RuleGain(), part=Part(Role.RULE, 12, 3, distance=20)),
-        TokenSpan(range(8, 26), RuleGain(), part=Part(Role.HISTORY, 12, 3)),
-        TokenSpan(range(28, 37), RuleGain(), part=Part(Role.QUESTION, 3, 3)),
-    ],
-]
-
-
-def rotation_on(device):
-    (source := torch.nn.Module()).register_buffer("inv_freq", 0.7 ** torch.arange(32.0))
-    column = torch.arange(64, device=device)
-    return Rotation(
-        Frequencies(source.to(device), "inv_freq"), column // 2, column ^ 1, column % 2 * 2 - 1
-    )
+from lapa2_ext.serving.planner import Planner
+from lapa2_ext.serving.steps import Layer
 
 
 class Batch:
@@ -57,7 +32,7 @@ class Batch:
         self.out, self.weights = torch.zeros_like(self.q), HEADS.weights[0].to(device)
         self.kv_len = torch.zeros(4, dtype=torch.int32, device=device)
         self.rotation = rotation_on(device)
-        self.planner = Planner(4, True, True, torch.device(device))
+        self.planner = Planner(4, 3, True, True, torch.device(device))
 
     def plan(self, order, lengths, counts):
         self.now = [*zip(order, lengths, counts, strict=True)]
@@ -75,9 +50,9 @@ class Batch:
         return parts
 
     def attend(self, parts):
-        for part in parts:
-            layer = {"k": self.k, "v": self.v, "gate_weights": self.weights}
-            part.attend(self.q, self.out, True, Band.MIDDLE, self.rotation, **layer)
+        for band in (Band.LOWER, Band.MIDDLE):  # the second reuses what the first has prepared
+            layer = Layer(band, self.rotation, True, self.weights)
+            parts.attend(self.q * band, self.k, self.v, self.out, layer)
         return self.out
 
     def check(self):
@@ -106,10 +81,23 @@ def device(request):
 
 @pytest.mark.parametrize("counts", [[1, 1, 30, 41], [3, 1, 1, 3], [35, 20, 20, 41]], ids=str)
 @pytest.mark.parametrize("last", [1, 4])
-def test_requests_that_decode_beside_those_that_prefill(device, counts, last):
+@pytest.mark.parametrize("kernel", ["auto", "triton"])
+def test_requests_that_decode_beside_those_that_prefill(device, counts, last, kernel, monkeypatch):
+    if kernel == "triton":
+        if device == "cpu" and torch.cuda.is_available():
+            pytest.skip("Triton runs on the GPU")
+        monkeypatch.setattr(backends, "kernel_for", lambda x: triton_backend)
     batch = Batch(device, sum(counts))
     batch.attend(batch.plan([3, 1, 2, last], [50, 90, 36, 41], counts))
     batch.check()
+
+
+@pytest.mark.parametrize(
+    ("order", "floored"), [([2, 1, 3, 4], [1]), ([1, 4, 2, 3], [20]), ([1, 4, 1, 3], [])]
+)
+def test_only_the_calls_with_a_floor_pay_for_it(order, floored):
+    calls = Batch("cpu", 92).plan(order, [50, 90, 36, 41], [1, 30, 20, 41]).calls
+    assert [x.queries for x in calls if "floors" in x.by_band[0]] == floored
 
 
 @pytest.mark.parametrize("queries", [1, 3])
@@ -144,3 +132,11 @@ def test_a_blocks_hash_covers_what_acts_on_it():
     assert not acting(28, REQUESTS[4]) and acting(29, REQUESTS[4])  # earlier turns stay plain
     late = [TokenSpan(range(1, 3), Constant(2))]
     assert not acting(40, late) and acting(41, late)
+
+
+@pytest.mark.parametrize("spans", REQUESTS)
+def test_a_hash_changes_only_where_it_is_said_to(spans):
+    rows = biases.rows_of(spans, PROMPT)
+    acting = [biases.acting_before(rows, end) for end in range(KEYS)]
+    changes = {end for end in range(1, KEYS) if acting[end] != acting[end - 1]}
+    assert changes <= set(biases.changes_of(rows)) and bool(changes) == bool(spans)

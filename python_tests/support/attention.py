@@ -31,6 +31,7 @@ def make_inputs(
     gain=None,
     span_q=None,
     block_size=None,
+    float8=False,
     seed=0,
     **scalars,
 ):
@@ -80,7 +81,11 @@ def make_inputs(
             x[name][:, :, :shared] = x[name][first, :, :shared]
     for name in "kv":
         x[name].transpose(1, 2)[~live] = torch.tensor([math.nan, math.inf] * size)[:size].to(dtype)
-    return paged(x, block_size) if block_size else x
+    x = paged(x, block_size) if block_size else x
+    if float8:
+        x["k"], x["v"] = torch.cat([x["k"], x["v"]], dim=3).to(torch.float8_e4m3fn).chunk(2, dim=3)
+        x |= {"k_scale": torch.linspace(0.6, 1.1, kv_heads), "v_scale": torch.tensor(0.7)}
+    return x
 
 
 def paged(x, block_size):
@@ -145,6 +150,9 @@ def _softmax(logits, members, biases, sinks):
 def oracle(x):
     x = moved(x, "cpu")
     q, k, v = (x[name].double() for name in "qkv")
+    k, v = (
+        t * torch.as_tensor(x.get(f"{s}_scale", 1)).view(-1, 1, 1) for t, s in ((k, "k"), (v, "v"))
+    )
     (_, heads, _, size), n = q.shape, x["spans"].shape[1]
     out = torch.zeros(*q.shape[:3], v.shape[3], dtype=torch.float64)
     share = torch.zeros(*q.shape[:3], n, dtype=torch.float64)

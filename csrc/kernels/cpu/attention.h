@@ -67,7 +67,7 @@ class Attention {
       if (keys.empty()) continue;
       hull = {smaller(hull.begin, keys.begin), keys.end > hull.end ? keys.end : hull.end};
     }
-    range_ = split_range(hull, work.part.splits, work.split);
+    range_ = split_range(hull, work.part, work.split);
     for (int i = 0; i < work.vectors; ++i) start(states_[i], work.vector(p, i));
   }
 

@@ -145,10 +145,41 @@ void by_inputs(const Linear& p, int begin, int end, Totals& totals) {
   }
 }
 
+// The same sums in the same order. One row uses each weight once, so buffers would only cost.
+template <class T>
+void one_row_by_inputs(const Linear& p, int begin, int end, Totals& totals) {
+  constexpr int kDepth = 8;
+  std::memset(totals[0], 0, sizeof totals[0]);
+  for_columns<kDepth>(0, p.inputs, [&](int input, auto inputs) {
+    int depth = kDepth;
+    if constexpr (!std::is_same_v<decltype(inputs), Whole>) depth = inputs;
+    const T* weights = static_cast<const T*>(p.weight) + input * p.input_stride + begin;
+    const int64_t ahead = input + 2 * kDepth <= p.inputs ? kDepth * p.input_stride : 0;
+    float x[kDepth];
+    for (int k = 0; k < depth; ++k) x[k] = widen(static_cast<const T*>(p.x)[input + k]);
+    for_columns(0, end - begin, [&](int output, auto count) {
+      Floats sums = load(totals[0] + output);
+#pragma GCC unroll 8
+      for (int k = 0; k < depth; ++k) {
+        const T* weight = weights + k * p.input_stride + output;
+        __builtin_prefetch(weight + ahead);
+        sums += x[k] * load(weight, count);
+      }
+      store(totals[0] + output, sums);
+    });
+  });
+}
+
 template <class T>
 void multiply_range(const Linear& p, int begin, int end) {
   alignas(kCacheLine) Totals totals;
-  p.input_stride == 1 ? by_outputs<T>(p, begin, end, totals) : by_inputs<T>(p, begin, end, totals);
+  if (p.input_stride == 1) {
+    by_outputs<T>(p, begin, end, totals);
+  } else if (p.rows == 1) {
+    one_row_by_inputs<T>(p, begin, end, totals);
+  } else {
+    by_inputs<T>(p, begin, end, totals);
+  }
   const T* bias = static_cast<const T*>(p.bias);
   for (int i = 0; i < p.rows; ++i) {
     T* out = static_cast<T*>(p.out) + int64_t{i} * p.outputs;

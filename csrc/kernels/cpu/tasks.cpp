@@ -1,13 +1,19 @@
 // Compiled once for each instruction set, with LAPA2_ISA as the name of the result. The entries are
 // flattened, so that no inline function is emitted here that the linker could give to another
-// build.
+// build. Under sanitizers that takes minutes, so those builds give such functions local symbols.
 #include "cpu/attention.h"
 #include "cpu/linear.h"
+
+#if defined(LAPA2_SANITIZED) && !defined(__clang__)
+#define LAPA2_ENTRY
+#else
+#define LAPA2_ENTRY [[gnu::flatten]]
+#endif
 
 namespace lapa2::cpu {
 namespace {
 
-[[gnu::flatten]] void attend(const Params& p, const Work& work, float* const* records) {
+LAPA2_ENTRY void attend(const Params& p, const Work& work, float* const* records) {
   visit_dtype(p.dtype, [&]<class T>(T) {
     Attention<T> task(p, work);
     task.run();
@@ -15,7 +21,7 @@ namespace {
   });
 }
 
-[[gnu::flatten]] void multiply(const Linear& p, int begin, int end) {
+LAPA2_ENTRY void multiply(const Linear& p, int begin, int end) {
   p.dtype == DType::kBFloat16 ? multiply_range<BFloat16>(p, begin, end)
                               : multiply_range<float>(p, begin, end);
 }

@@ -3,13 +3,15 @@
 import os
 
 import pytest
+import torch
 import vllm
+from support import rules
 from support.chats import NAMES, chat
 from support.docs import ROOT, blocks_of
 from support.serving import CASES, CHAT, PLAIN, PROMPT, TOKENIZER, Served, default, place
 
 from lapa2_ext import RuleGain, generate
-from lapa2_ext.serving import LLM, payload, scheduler
+from lapa2_ext.serving import LLM, biases, payload, scheduler
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the tests can look inside
 SMALL = {"dtype": "float32", "enforce_eager": True, "max_num_seqs": 8, "max_model_len": 160}
@@ -137,6 +139,30 @@ def test_bad_settings_raise_and_leave_the_engine_whole(llm, served, extra_args, 
     with pytest.raises((ValueError, vllm.exceptions.VLLMValidationError), match=message):
         llm.generate([{"prompt_token_ids": PROMPT}] * 2, params)
     run(llm, served, [PLAIN], tokens=2)
+
+
+def test_a_prompt_with_no_spans_of_its_own_fails_alone(llm, served):
+    nothing = payload.Payload(biases.rows_of([], 1), [], [])
+    forged = {payload.KEY: payload.encode({"one": nothing, "other": nothing})}
+    prompt, params = {"prompt_token_ids": PROMPT}, vllm.SamplingParams(extra_args=forged)
+    with pytest.raises(vllm.exceptions.VLLMValidationError, match="a prompt was changed"):
+        llm.generate(prompt, params)
+    run(llm, served, [PLAIN], tokens=2)
+
+
+@pytest.mark.filterwarnings("ignore:lapa2_ext falls back")
+def test_a_float8_cache_stays_near_the_oracle(served):
+    llm = LLM(served.folder, kv_cache_dtype="fp8", **SMALL)
+    own = {"temperature": 0, "logprobs": 0, "max_tokens": 8, "ignore_eos": True}
+    params = vllm.SamplingParams(**own, extra_args={"lapa2": {"schedule": "RuleGain"}})
+    (reply,) = llm.generate({"prompt_token_ids": PROMPT}, params)[0].outputs
+    new = [*reply.token_ids]
+    actual = torch.tensor([x[y].logprob for x, y in zip(reply.logprobs, new, strict=True)])
+    steered, plain = (
+        (actual - rules.default_log_p(served.model, PROMPT, new, layout)[range(8), new]).norm()
+        for layout in (rules.layout_of(PROMPT, boost) for boost in (1.0, 0.0))
+    )
+    assert 1e-4 < steered < plain / 3
 
 
 def test_ngram_speculation_on_a_model_with_windows(tmp_path):

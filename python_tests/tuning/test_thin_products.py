@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
-from lapa2_ext.engine.thin_products import thin_products
 from lapa2_ext.ops import kernels
+from lapa2_ext.tuning.thin_products import thin_products
 
 pytestmark = pytest.mark.skipif(kernels.extension().cpu == "portable", reason="needs SIMD")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lapa2_ext.hf import patches
+from lapa2_ext import overrides
 from lapa2_ext.ops import kernels
 
 
@@ -28,12 +28,12 @@ def thin_products(model: nn.Module) -> Iterator[None]:
     def patch() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for layer in filter(_suits, model.modules()):
-                stack.enter_context(patches.Override(_forward_of(layer)).on(layer, "forward"))
+                stack.enter_context(overrides.Override(_forward_of(layer)).on(layer, "forward"))
             yield
 
     outer, _wanted.here = _wanted.here, True
     try:
-        with patches.shared(model, "thin products", patch):
+        with overrides.shared(model, "thin products", patch):
             yield
     finally:
         _wanted.here = outer
