@@ -57,7 +57,8 @@ def describe(device: torch.device) -> str:
 
 def kernel_for(x: Inputs) -> ModuleType | str:
     """The fastest that takes these inputs and has passed its self-check, or why there is none."""
-    reasons, is_notable = [], False
+    reasons: list[str] = []
+    is_notable = False
     for backend in candidates(x.q.device, x.is_decode):
         reason = backend.obstacle(x)
         if reason is None:

@@ -1,7 +1,7 @@
 """The comparison with PyTorch that a kernel must pass before `backend="auto"` trusts it."""
 
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,9 +60,11 @@ def _sample(keys: int, form: Form, generator: torch.Generator) -> Inputs:
         for heads, positions in ((6, queries), (2, keys), (2, keys))
     )
     scale = torch.tensor([0.7, 0.9], dtype=torch.float32) if form.is_float8 else None
+    cached = FLOAT8 if form.is_float8 else form.dtype
     return Inputs(
         (2 * q).to(form.dtype),  # peaked: a flat softmax would let a broken kernel pass
-        *(part.to(FLOAT8 if form.is_float8 else form.dtype) for part in (k, v)),
+        k.to(cached),
+        v.to(cached),
         spans=torch.tensor([[[1, 4], [2, 30]], [[9, 20], [40, keys]]], dtype=torch.int32),
         bias=5 * torch.rand(2, 6, queries, 2, generator=generator, dtype=torch.float32) - 1,
         key_mask=torch.arange(keys) % 99 != torch.tensor([[2], [2]]),
@@ -101,7 +103,7 @@ def _with_every_option(x: Inputs, generator: torch.Generator) -> Inputs:
 def _packed(x: Inputs) -> Inputs:
     """The first row gets 5 of the queries, and the second all the others."""
     axes = {"q": 2, "span_q": 2, "bias": 2, "floors": 1, "gate_inputs": 1, "gate_gains": 1}
-    parts = {
+    parts: dict[str, Any] = {
         name: torch.cat(part.split(1), dim=axis)
         for name, axis in axes.items()
         if (part := getattr(x, name)) is not None

@@ -14,7 +14,7 @@ _LEAST_ROOM, _ROOM_PART = 64, 8  # a buffer has room for an eighth more slots, o
 
 
 @contextlib.contextmanager
-def preallocated(cache: object) -> Iterator[None]:
+def preallocated(cache: Any) -> Iterator[None]:
     """Afterwards the cache is as transformers would have left it. Other kinds are left alone."""
     with contextlib.ExitStack() as stack:
         for layer in cache.layers if type(cache) is DynamicCache and not cache.offloading else ():

@@ -145,8 +145,8 @@ def test_a_prompt_with_no_spans_of_its_own_fails_alone(llm, served):
     nothing = payload.Payload(biases.rows_of([], 1), [], [])
     forged = {payload.KEY: payload.encode({"one": nothing, "other": nothing})}
     prompt, params = {"prompt_token_ids": PROMPT}, vllm.SamplingParams(extra_args=forged)
-    with pytest.raises(vllm.exceptions.VLLMValidationError, match="a prompt was changed"):
-        llm.generate(prompt, params)
+    (reply,) = llm.generate(prompt, params)[0].outputs
+    assert (reply.finish_reason, len(reply.token_ids)) == ("error", 0)
     run(llm, served, [PLAIN], tokens=2)
 
 
