@@ -1,6 +1,8 @@
 # The public names. `as` marks each as exported.
 from .cocon.generate import generate_cocon as generate_cocon
 from .cocon.generate import load_cocon as load_cocon
+from .comparison.compare import compare as compare
+from .comparison.report import Comparison as Comparison
 from .control.methods import Air as Air
 from .control.methods import Contrastive as Contrastive
 from .control.methods import Method as Method
@@ -22,6 +24,8 @@ from .engine.generate import generate as generate
 from .engine.score import Score as Score
 from .engine.score import score as score
 from .evaluation.evaluate import evaluate as evaluate
+from .explanation.explain import explain as explain
+from .explanation.explanation import Explanation as Explanation
 from .hf.prefix_files import load_prefixes as load_prefixes
 from .hf.steer import steer as steer
 from .hf.steer import steered as steered

@@ -59,23 +59,25 @@ def attend(
             mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
         run = _Prefill(q, k, v, metadata, layer, options, blocks_of(mask, q, k))
         is_plain &= not torch.compiler.is_compiling()  # gathering the spans waits for the device
-        is_plain &= metadata.emphasis is None
+        is_plain &= metadata.emphasis is None and metadata.gauge is None
 
     bias = metadata.bias_of(layer, v) if metadata.biases(layer) else metadata.bias[..., :0]
-    out, share, weights = run.over_all_keys(bias)
-    if not metadata.closes_loop(layer):
-        return out, weights
-    share = share[..., : metadata.looped.shape[1]]
-    if (extra := metadata.feedback(share, layer)) is None:
-        return out, weights
-    if not (metadata.separable and is_plain):
-        out, _, weights = run.over_all_keys(_added(bias, extra))
+    bias = bias if metadata.gauge is None else metadata.gauge.adjusted(bias)
+    (out, share, weights), extra = run.over_all_keys(bias), None
+    if metadata.closes_loop(layer):
+        extra = metadata.feedback(share[..., : metadata.looped.shape[1]], layer)
+    if extra is not None and not (metadata.separable and is_plain):
+        bias, extra = _added(bias, extra), None
+        out, share, weights = run.over_all_keys(bias)
+    if metadata.gauge is not None:
+        metadata.gauge.read(share, bias, metadata.gain_of(layer))
+    if extra is None:
         return out, weights
 
     gain = extra.expm1()
     if gain.shape[3] > 1:  # each span counts by its gain
         bias = _added(bias, gain.abs().log().where(metadata.looped[:, None, None], 0))
-    w = (share * gain).sum(dim=3, keepdim=True)
+    w = (share[..., : gain.shape[3]] * gain).sum(dim=3, keepdim=True)
     return run.towards_spans(out, bias, (w / (1 + w).clamp(min=1e-6)).to(out.dtype)), None
 
 

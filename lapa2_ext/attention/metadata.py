@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from lapa2_ext.attention.gauge import Gauge
 from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.attention.rotation import Rotation
 from lapa2_ext.control.rule_gain import Band
@@ -88,6 +89,7 @@ class AttentionMetadata:
     heads: HeadBias | None = None
     pages: Pages | None = None
     emphasis: Emphasis | None = None
+    gauge: Gauge | None = None
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def closes_loop(self, layer: int | None) -> bool:
@@ -95,7 +97,8 @@ class AttentionMetadata:
         return self.layers.include(layer) and any(x.schedule.acts_at(*place) for x in self.loops)
 
     def biases(self, layer: int | None) -> bool:
-        return (self.has_bias and self.layers.include(layer)) or self.closes_loop(layer)
+        has_bias = self.has_bias and self.layers.include(layer)
+        return has_bias or self.gauge is not None or self.closes_loop(layer)
 
     def bias_of(self, layer: int | None, v: Tensor) -> Tensor:
         """[rows, heads or 1, queries, n], before any closed loop. `v` is the layer's values."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.attention import formula
+from lapa2_ext.attention.gauge import UNSEEN
 from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.attention.metadata import (
     AttentionMetadata,
@@ -25,7 +26,6 @@ from lapa2_ext.control.heads import Heads
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import TokenSpan
 
-_UNSEEN = -1e4  # finite, for a query that has nothing else to see
 # A cell has a span's two slots, its schedule, whether that is a closed loop, its guidance, its row.
 _EMPTY = (0, 0, -1, False, 0, *[0] * len(formula.Column))
 
@@ -184,7 +184,7 @@ class SpanTable:
         return AttentionMetadata(
             spans=self.slots,
             kv_len=kv_len,
-            bias=(self.hidden * _UNSEEN).float()[:, None, None].expand(-1, 1, queries, -1),
+            bias=(self.hidden * UNSEEN).float()[:, None, None].expand(-1, 1, queries, -1),
             looped=self.looped[:, :0],
             loops=(),
             layers=self.layers._replace(named=None),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import secrets
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -14,13 +15,16 @@ from lapa2_ext.cli import flags, inputs
 if TYPE_CHECKING:
     from lapa2_ext.control.messages import Messages
     from lapa2_ext.control.steering import Steering
-    from lapa2_ext.engine.engine import Engine
+    from lapa2_ext.engine.engine import Engine, RequestGroup
 
-_HELP = "/boost X sets the boost, /reset forgets the conversation, and /quit or Ctrl-D ends it."
+_HELP = (
+    "/why explains the last reply, /boost X sets the boost, /reset forgets the conversation, and "
+    "/quit or Ctrl-D ends it. To send a line that starts with /, type // there."
+)
 
 
 def chat(
-    system: Annotated[str | None, Option(help="The system message, which is boosted.")] = None,
+    system: flags.System = None,
     span: flags.Span = None,
     boost: flags.Boost = 1.0,
     guidance: flags.Guidance = 0.0,
@@ -46,8 +50,8 @@ def chat(
 ) -> None:
     """Talk to a model whose system message keeps its hold.
 
-    Between turns, /boost X sets the boost, /reset forgets the conversation, and /quit ends it.
-    Ctrl-C drops the reply that is being written.
+    Between turns, /why explains the last reply, /boost X sets the boost, /reset forgets the
+    conversation, and /quit ends it. Ctrl-C drops the reply that is being written.
     """
     options = flags.sampling_options(greedy, 1, temperature=temperature, top_k=top_k, top_p=top_p)
 
@@ -79,6 +83,7 @@ class _Conversation:
     steering: "Steering"
     seed: int
     turns: "Messages" = dataclasses.field(default_factory=list)
+    last: "tuple[RequestGroup, list[int]] | None" = None  # the last reply's request and tokens
 
     def run(self) -> bool:
         """Whether it went well. At a terminal, the user has seen each error and gone on."""
@@ -105,13 +110,26 @@ class _Conversation:
             case ["/help"]:
                 print(_HELP, file=sys.stderr)
             case ["/reset"]:
-                self.turns.clear()
+                self.turns, self.last = [], None
+            case ["/why"]:
+                self._explain()
             case ["/boost", *value]:
                 if value:
                     self.steering = self.steering.replace(boost=number("the boost", value[0]))
                 print(f"the boost is {self.steering.boost:g}", file=sys.stderr)
+            case [word, *_] if re.fullmatch(r"/[\w?-]*", word):
+                raise ValueError(f"{line} is no command. {_HELP}")
             case _:
-                self._answer([*self.turns, {"role": "user", "content": line}])
+                text = line[1:] if line.startswith("//") else line
+                self._answer([*self.turns, {"role": "user", "content": text}])
+
+    def _explain(self) -> None:
+        from lapa2_ext.explanation.explain import explain_reply
+
+        if self.last is None:
+            raise ValueError("there is no reply to explain yet")
+        with contextlib.suppress(KeyboardInterrupt):
+            print(explain_reply(self.engine, *self.last))
 
     def _answer(self, turns: "Messages") -> None:
         group = self.engine.prepare(turns, self.steering, "the chat")
@@ -122,3 +140,4 @@ class _Conversation:
             print("stopped; this turn is forgotten", file=sys.stderr)
         else:
             self.turns = [*turns, {"role": "assistant", "content": reply.answer}]
+            self.last = group, reply.token_ids

@@ -1,7 +1,9 @@
 """`lapa2 compare`."""
 
-import functools
+import itertools
+import shlex
 import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +14,6 @@ from lapa2_ext.jobs.method_flags import MethodFlags
 from lapa2_ext.records.outputs import require_writable
 from lapa2_ext.records.source import blaming
 
-_TEXTS = 16
-
 
 def compare(
     prompt: flags.Prompt = None,
@@ -21,10 +21,14 @@ def compare(
     prompt_column: flags.PromptColumn = "prompt",
     input_format: flags.Format = None,
     encoding: flags.Encoding = None,
-    prefix: Annotated[str | None, Option(help="Goes before the prompt, and is boosted.")] = None,
-    system: Annotated[str | None, Option(help="A system message to boost.")] = None,
+    prefix: flags.Prefix = None,
+    system: flags.System = None,
     span: flags.Span = None,
+    never: flags.Never = None,
     check: flags.Check = None,
+    drift: Annotated[
+        bool, Option("--drift", help="Put two turns that ignore the rule before each chat's own.")
+    ] = False,
     boost: Annotated[
         list[float] | None, Option(metavar="X", help="A boost to try on each setting. Repeatable.")
     ] = None,
@@ -49,8 +53,12 @@ def compare(
     target: flags.Target = None,
     labels: flags.Labels = None,
     output: Annotated[
-        Path | None,
-        Option(help="The figure: .png, .svg or .pdf.  [default: compare.png, unless --check]"),
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="The figure (.png, .svg, .pdf), the replies (.jsonl, .csv, .tsv) or all the data "
+            "(.json). Repeatable.  [default: compare.png, unless there are checks]",
+        ),
     ] = None,
     overwrite: flags.Overwrite = False,
     model: flags.Model = None,
@@ -68,90 +76,92 @@ def compare(
 ) -> None:
     """Try your prefix or chats without steering and under several settings.
 
-    With --check, it counts the sound replies that pass, tries repeating the rule too, and
-    recommends a setting. Without, it draws the prefix's share of the attention as the text grows.
+    With --check, or a column of checks, it counts the sound replies that pass each, tries repeating
+    the rule too, and recommends a setting. Without, it draws the prefix's share of the attention as
+    the text grows.
     """
     from lapa2_ext.evaluation.checks import checks_from
 
-    checks, output = checks_from(check), output or (None if check else Path("compare.png"))
-    if check and (judge or target or labels):
-        raise ValueError("give either --check or a judge's --judge, --target and --labels")
-    if guidance and not check:
-        raise ValueError("--guidance needs --check: it changes no share of the attention")
-    if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--output is the figure, so it must end in .png, .svg or .pdf: {output}")
-    records = inputs.prompt_records(prompt, input_path, prompt_column, input_format, encoding)
+    checks = checks_from(check)
+    source = prompt, input_path, prompt_column, input_format, encoding
+    records = [*inputs.prompt_records(*source, "checks")]
     inputs.require_extra("evaluate", "scipy")
-    if output:
-        require_writable(output, overwrite, input_path, model, heads)
-        inputs.require_extra("evaluate", "matplotlib")
 
-    from lapa2_ext.cli import printing
+    from lapa2_ext.comparison import report, runs
+    from lapa2_ext.comparison.cases import Case
+    from lapa2_ext.comparison.compare import distinct, usual_settings
     from lapa2_ext.engine.engine import Engine
     from lapa2_ext.evaluation.evaluate import evaluate
-    from lapa2_ext.jobs import comparison
-    from lapa2_ext.jobs.rows import InputRow, RowFlags, steering_of_flags
+    from lapa2_ext.jobs import cells
+    from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
 
-    method = MethodFlags(prefix=_listed(prefix), system=_listed(system))
+    def cases_under(setting: dict[str, Any]) -> list[Case]:
+        steering = steering_of_flags(
+            heads=heads, prefill=prefill, span=span, never=never, **setting
+        )
+        method, cases = MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), []
+        for row in map(RowFlags(method, steering).row, records):
+            with blaming(row.record.place):
+                case = Case(
+                    row.prompt, row.steering, distinct(checks + cells.checks_of(row.record))
+                )
+                cases.append(case.after_drift() if drift else case)
+        return cases
 
-    def rows_under(setting: dict[str, Any]) -> list[InputRow]:
-        steering = steering_of_flags(heads=heads, prefill=prefill, span=span, **setting)
-        return [*map(RowFlags(method, steering).row, records)]
-
+    shared = cases_under({})
+    has_checks = any(case.checks for case in shared)
+    if has_checks and (judge or target or labels):
+        raise ValueError("give either --check or a judge's --judge, --target and --labels")
+    if guidance and not has_checks:
+        raise ValueError("--guidance needs --check: it changes no share of the attention")
+    output = output or [Path("compare.png")] * (not has_checks)
+    for path in output:
+        if report.checked_suffix(path) in report.FIGURES:
+            inputs.require_extra("evaluate", "matplotlib")
+        require_writable(path, overwrite, input_path, model, heads)
     schedules = {"floor": floor, "alpha": alpha, "bias": bias}
-    settings = comparison.settings_to_try(schedules, {"boost": boost}, {"guidance": guidance})
-    usual = comparison.USUAL_FOR_CHECKS if checks else comparison.USUAL_FOR_SHARES
-    settings = settings or [x for x in usual if not (heads and "alpha" in x)]
-    plain, tried = rows_under({}), {_name(x, bool(checks)): rows_under(x) for x in settings}
-    for row in plain:
-        with blaming(row.record.place):
-            comparison.boosted_texts(row)
-    is_chat = any(row.steering.is_chat(row.prompt) for row in plain)
-    name = model or (flags.DEFAULT_CHAT_MODEL if is_chat else flags.DEFAULT_MODEL)
-    network, tokenizer = inputs.load_model(name, device, dtype, heads)
+    settings = _combinations(schedules, {"boost": boost}, {"guidance": guidance})
+    named = {
+        _name(x, has_checks) or runs.DEFAULT: x
+        for x in settings or usual_settings(has_checks, bool(heads))
+    }
+    tried = {name: cases_under(x) for name, x in named.items()}
 
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens}
-    if checks:
-        options |= {"do_sample": bool(samples), "num_return_sequences": samples or 1}
-    else:
-        options |= {"do_sample": True, "min_new_tokens": max_new_tokens}
-        options["num_return_sequences"] = samples or -(-_TEXTS // len(plain))
-    runs = comparison.Comparison(
-        Engine(network, tokenizer, options), plain, tried, batch_size, seed
+    name = model or flags.default_model(any(x.steering.is_chat(x.prompt) for x in shared))
+    options, boosted = runs.options_for(shared, max_new_tokens, samples), shared[0].boosted_texts
+    engine = Engine(*inputs.load_model(name, device, dtype, heads), options)
+    judging: dict[str, Any] = {"judge": judge, "target": target, "device": device}
+    judging |= {
+        "labels": flags.split_labels(labels),
+        "metrics": ["accuracy"] * bool(judge or target),
+    }
+    if judging["metrics"]:
+        evaluate(["A judge that cannot work fails here."], prefix=boosted[0], **judging)
+    judging["metrics"] += ["perplexity", "repetition", "echo"]
+
+    fixed = ["--prefill"] * prefill + ["--heads", str(heads)] * bool(heads)
+    fixed += [word for text in never or () for word in ("--never", text)]
+    texts = len(shared) * engine.samples
+    found = report.Comparison(
+        runs.Runner(engine, batch_size, seed, judging).run(shared, tried),
+        drift,
+        {
+            x: shlex.join([*(_name(y, True) or "--boost 1").split(), *fixed])
+            for x, y in named.items()
+        },
+        f'"{textwrap.shorten(" | ".join(boosted), 80)}" on {name}, {texts} texts for each setting',
     )
-    if checks:
-        outcomes = runs.by_checks(checks)
-        fixed = ["--prefill"] * prefill + ["--heads", str(heads)] * bool(heads)
-        printing.show_outcomes(outcomes, fixed)
-        if output:
-            from lapa2_ext.evaluation.charts import draw_checks
-
-            draw_checks({name: x.verdicts for name, x in outcomes.items()}, output)
-        return
-
-    from lapa2_ext.evaluation.charts import draw
-
-    assert output is not None
-    measure = functools.partial(
-        evaluate, judge=judge, target=target, labels=flags.split_labels(labels), device=device
-    )
-    judged, boosted = ["accuracy"] if judge or target else [], comparison.boosted_texts(plain[0])
-    if judged:
-        measure(["A judge that cannot work fails here."], metrics=judged, prefix=boosted[0])
-    metrics = [*judged, "perplexity", "repetition", "echo"]
-    found = runs.by_shares(lambda x: measure([y | {"model": name} for y in x], metrics=metrics))
-    printing.show_runs(found)
-    shown = textwrap.shorten(" | ".join(boosted), 80)
-    draw(found, f'"{shown}" on {name}, {found[0].figures["texts"]} texts for each setting', output)
-    print(f"\nwrote {output}")
+    print(found)
+    inputs.save(found.save, output)
 
 
-def _listed(text: str | None) -> list[str] | None:
-    return None if text is None else [text]
+def _combinations(*factors: Mapping[str, Sequence[float] | None]) -> list[dict[str, float]]:
+    """Every choice of one flag and value from each factor that has any."""
+    choices = [[{flag: x} for flag, own in one.items() for x in own or ()] for one in factors]
+    combinations = itertools.product(*filter(None, choices)) if any(choices) else ()
+    return [{flag: x for part in parts for flag, x in part.items()} for parts in combinations]
 
 
 def _name(setting: dict[str, float], as_flags: bool) -> str:
-    if as_flags:
-        return " ".join(f"--{flag} {x:g}" for flag, x in setting.items()) or "the default"
-    words = [f"{flag} {x:g}" for flag, x in setting.items()]
-    return ", ".join(words if setting.keys() - {"boost"} else ["default", *words])
+    dashes, joint = ("--", " ") if as_flags else ("", ", ")
+    return joint.join(f"{dashes}{flag} {x:g}" for flag, x in setting.items())

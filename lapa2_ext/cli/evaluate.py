@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+from rich.table import Table
 from typer import Argument, Option
 
 from lapa2_ext.cli import flags, inputs
+from lapa2_ext.evaluation.printing import rendered
 
 
 def evaluate(
@@ -43,7 +45,6 @@ def evaluate(
     """Measure how well texts follow their prefix, and what that cost them."""
     inputs.require_extra("evaluate", "scipy")
     inputs.quieten_loading()
-    from lapa2_ext.cli.printing import show_figures
     from lapa2_ext.evaluation.evaluate import evaluate as measure
     from lapa2_ext.evaluation.texts import read_file
 
@@ -62,5 +63,31 @@ def evaluate(
     )
     if as_json:
         print(json.dumps(figures, indent=2))
-    else:
-        show_figures(figures)
+        return
+    print(rendered(_table_of(figures)))
+    for key, value in figures.items():
+        if isinstance(value, str):
+            print(f"{key.replace('_', ' ')}: {value}")
+
+
+def _table_of(figures: dict[str, Any]) -> Table:
+    table = Table("metric", "value", "95% interval", title=f"{figures['texts']} texts", box=None)
+
+    def add(name: str, source: dict[str, Any], key: str) -> None:
+        digits = 1 if key.startswith("perplexity") else 4 if key.startswith("dist") else 3
+        interval = " to ".join(f"{x:.{digits}f}" for x in source[f"{key}_interval"] or ())
+        table.add_row(name, f"{source[key]:.{digits}f}", interval)
+
+    for key, value in figures.items():
+        if f"{key}_interval" in figures:
+            name = (
+                key.replace("checks_sound", "checks, in a sound reply")
+                .replace("_last", ", last 64 tokens")
+                .replace("_geometric", ", geometric")
+            )
+            add(name.replace("_", " "), figures, key)
+        elif key.endswith("_by_position"):
+            for window in value:
+                name = f"  tokens {window['start'] + 1}-{window['stop']} ({window['texts']} texts)"
+                add(name, window, key.removesuffix("_by_position"))
+    return table

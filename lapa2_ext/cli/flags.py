@@ -55,6 +55,8 @@ PromptColumn = Annotated[str, Option(help="The input's column with the prompts."
 TextColumn = Annotated[str, Option(help="The input's column with the texts.")]
 ArticleColumn = Annotated[str, Option(help="The input's column with the documents.")]
 
+Prefix = Annotated[str | None, Option(help="Goes before the prompt, and is boosted.")]
+System = Annotated[str | None, Option(help="A system message, which is boosted.")]
 Span = Annotated[
     list[str] | None,
     Option(
@@ -147,6 +149,14 @@ def sampling_options(greedy: bool, samples: int, **given: float | None) -> dict[
 def require_rate(learning_rate: float) -> None:
     if not 0 < learning_rate < math.inf:
         raise ValueError("--learning-rate must be above 0 and finite")
+
+
+def default_model(is_chat: bool) -> str:
+    return DEFAULT_CHAT_MODEL if is_chat else DEFAULT_MODEL
+
+
+def listed(text: str | None) -> list[str] | None:
+    return None if text is None else [text]
 
 
 def split_labels(labels: str | None) -> list[str] | None:

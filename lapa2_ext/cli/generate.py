@@ -130,7 +130,7 @@ def generate(
     from lapa2_ext.engine.engine import Engine
     from lapa2_ext.jobs.contents import ContentFlags
     from lapa2_ext.jobs.generation import Generation
-    from lapa2_ext.jobs.rows import RowFlags, has_rule, steering_of_flags
+    from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
 
     given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
     given |= {"echo_guard": echo_guard, "anchor": anchor, "anchor_alpha": anchor_alpha}
@@ -143,7 +143,7 @@ def generate(
         has_messages = not isinstance(row.prompt, str)  # which have a warning of their own
         chat |= row.steering.is_chat(row.prompt)
         boosts |= any(row.steering.prefixes) or bool(row.steering.spans) or has_messages
-        rules |= has_rule(row.prompt, row.steering)
+        rules |= row.steering.has_rule(row.prompt)
     rows = dataclasses.replace(rows, has_rules=rules)
     asks = alpha or floor or bias or prefill or guidance or heads or boost not in (0, 1)
     if asks and not (anchor or boosts or cocon):
@@ -153,9 +153,7 @@ def generate(
     if method == "palette" and row.shown["against"] and not (greedy or temperature):
         warnings.warn("a rival flattens Palette's scores; try --temperature 0.2", stacklevel=1)
 
-    name = model or (
-        block.origin.name if block else flags.DEFAULT_CHAT_MODEL if chat else flags.DEFAULT_MODEL
-    )
+    name = model or (block.origin.name if block else flags.default_model(chat))
     with processes.joined(device) as own_device:
         network, tokenizer = inputs.load_model(name, own_device, dtype, heads)
         streams = (

@@ -3,6 +3,7 @@
 import importlib.util
 import reprlib
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -117,6 +118,12 @@ def require_output(output: Path | None, overwrite: bool, resume: bool, *inputs: 
         raise ValueError("--resume needs --output, and cannot go with --overwrite")
     if output is not None and processes.rank() == 0:
         require_writable(output, overwrite or resume, *inputs, resumable=True)
+
+
+def save(write: Callable[[Path], None], outputs: Iterable[Path] | None) -> None:
+    for path in outputs or ():
+        write(path)
+        print(f"wrote {path}", file=sys.stderr)
 
 
 def require_extra(extra: str, module: str) -> None:

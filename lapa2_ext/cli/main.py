@@ -15,6 +15,7 @@ from lapa2_ext.cli.chat import chat
 from lapa2_ext.cli.compare import compare
 from lapa2_ext.cli.doctor import doctor
 from lapa2_ext.cli.evaluate import evaluate
+from lapa2_ext.cli.explain import explain
 from lapa2_ext.cli.generate import generate
 from lapa2_ext.cli.inputs import report
 from lapa2_ext.cli.summarize import summarize
@@ -41,7 +42,7 @@ def _add(app: typer.Typer, function: Callable[..., None], **options: Any) -> Non
 
 app = _group(
     "Keep a prefix or system prompt in control of a long generation (LaPA²).",
-    *(generate, chat, compare, evaluate, calibrate, summarize, doctor),
+    *(generate, chat, explain, compare, evaluate, calibrate, summarize, doctor),
     add_completion=False,
     pretty_exceptions_enable=False,
 )

@@ -36,6 +36,14 @@ def words_of(messages: Sequence[Mapping[str, Any]], *roles: str) -> list[str]:
     return [text for x in messages if x.get("role") in roles and (text := text_of(x)).strip()]
 
 
+def last_question(prompt: str | Messages) -> str:
+    return prompt if isinstance(prompt, str) else "".join(words_of(prompt, "user")[-1:])
+
+
+def systems_of(prompt: str | Messages) -> list[str]:
+    return [] if isinstance(prompt, str) else words_of(prompt, *SYSTEM_ROLES)
+
+
 def with_texts(messages: Messages, every_part: bool = False) -> Messages:
     """With one text for each list of text parts, or for each list of any parts."""
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from lapa2_ext.control import values
 from lapa2_ext.control.heads import Heads
+from lapa2_ext.control.messages import Messages, systems_of
 from lapa2_ext.control.methods import Method, Prompt, checked_branches, combines
 from lapa2_ext.control.schedules import (
     LengthAware,
@@ -124,6 +125,12 @@ class Steering:
         return [cls(**settings | {x: own[i] for x, own in listed.items()}) for i in range(rows)]
 
     @classmethod
+    def take_from(cls, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Removes the settings from a call's keywords, and returns them."""
+        names = [field.name for field in dataclasses.fields(cls) if field.name in keywords]
+        return {name: keywords.pop(name) for name in names}
+
+    @classmethod
     def from_json(cls, given: Any, known: Collection[str] = _IN_JSON) -> Self:
         try:
             return cls(**values.arguments("lapa2", given, known))
@@ -140,6 +147,10 @@ class Steering:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def unsteered(self) -> Self:
+        """The same prompt as a baseline."""
+        return self.replace(boost=0.0, guidance=0.0, heads=None, never=())
+
     def under(self, schedule: Schedule) -> Self:
         """With this in the place of its alpha, schedule or default. The anchor stays as it is."""
         heads = self.heads if schedule.takes_heads else None
@@ -154,6 +165,10 @@ class Steering:
     def is_chat(self, prompt: object) -> bool:
         """Whether the row with this text or list of messages is laid out as a chat."""
         return self.chat or not isinstance(prompt, str)
+
+    def has_rule(self, prompt: str | Messages) -> bool:
+        """Whether the row has a system message or a named span."""
+        return bool(self.spans or systems_of(prompt) or (self.is_chat(prompt) and self.texts()))
 
     def texts(self) -> list[str]:
         return [prefix for prefix in self.prefixes if isinstance(prefix, str)]

@@ -81,7 +81,7 @@ class Engine:
         layers: Iterable[int] | None = None,
         reference_layout: bool = False,
     ) -> None:
-        self.model, self._tokenizer = models.without_compile(model), tokenizer
+        self.model, self.tokenizer = models.without_compile(model), tokenizer
         support.require_decoder(self.model)
         require_unsteered(self.model)
         loading.require_usable(tokenizer)
@@ -92,7 +92,7 @@ class Engine:
         joint = method.reference_joint if reference_layout else None
         self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options)
         self._replies = Replies(tokenizer)
-        self._continues_message = bool(template_options.get("continue_final_message"))
+        self.continues_message = bool(template_options.get("continue_final_message"))
         self.options = with_defaults(self.model, self.given_options)
         self._whole: str | None = None  # the option for which a call must stay one batch
         self.samples: int = self.setting("num_return_sequences") or 1
@@ -146,6 +146,16 @@ class Engine:
             support.require_guidable(self.model)
         return group
 
+    def prepare_forced(
+        self, prompt: str | Messages, steering: Steering, text: str, name: str = "the prompt"
+    ) -> tuple[RequestGroup, list[int]]:
+        """For a given continuation, whose tokens it returns too."""
+        ids = self.builder.encoder.text(text)
+        group = self.prepare(prompt, steering, name, len(ids))
+        ids = self.builder.encoder.continuation(text) if self.joins(group) else ids
+        support.require_known(self.model, ids)
+        return group, ids
+
     def batch_rows(self, wanted: int | None) -> int:
         """How many prompts to `run` at a time. The choice also bounds the texts in a batch."""
         if wanted is not None and wanted < 1:
@@ -194,8 +204,8 @@ class Engine:
     def joins(self, group: RequestGroup) -> bool:
         """Whether the new tokens go on with a text, and do not open one."""
         if group.is_chat:
-            return self._continues_message
-        return group.requests[0].without_filler() != [self._tokenizer.bos_token_id]
+            return self.continues_message
+        return group.requests[0].without_filler() != [self.tokenizer.bos_token_id]
 
     def _padded_alike(self, groups: Sequence[RequestGroup]) -> Sequence[RequestGroup]:
         """As many of the first as can share a batch in which each gets the text that it gets alone.
@@ -245,11 +255,11 @@ class Engine:
         ids, real = left_padded([x.requests[0].without_filler() for x in groups], model.device)
         texts = [[text for x in group.requests for text in x.guarded] for group in groups]
         never = [group.steering.never for group in groups]
-        options = options | guards.guarded(options, self._tokenizer, texts, never, ids.shape[1])
+        options = options | guards.guarded(options, self.tokenizer, texts, never, ids.shape[1])
         try:
             if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(ids.shape[1])):
-                return stock.decode(model, self._tokenizer, batch, streams[0], options)
-            config = ResolvedConfig.of(model, self._tokenizer, ids, real, options)
+                return stock.decode(model, self.tokenizer, batch, streams[0], options)
+            config = ResolvedConfig.of(model, self.tokenizer, ids, real, options)
             new = loop.decode(model, batch, self.method, config, Sampler(streams), options)
         except Exception:
             if streamer is not None:
@@ -266,6 +276,6 @@ class Engine:
         end_tokens = models.token_list(self.setting("eos_token_id"))
         ids = list(itertools.takewhile(lambda token: token not in end_tokens, ids))
         if not group.is_chat:
-            return Result(group.prompt, new_text(self._tokenizer, ids, self.joins(group)), ids)
+            return Result(group.prompt, new_text(self.tokenizer, ids, self.joins(group)), ids)
         text, reasoning = self._replies.read(group.requests[0].ids, ids, self.joins(group))
         return Result(group.prompt, text, ids, reasoning)

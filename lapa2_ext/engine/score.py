@@ -3,14 +3,15 @@
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import PreTrainedTokenizerBase
+from transformers import Cache, PreTrainedTokenizerBase
 
+from lapa2_ext.attention.gauge import Gauge
 from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control import methods
@@ -74,8 +75,7 @@ def score(
     texts *= len(listed) if len(texts) == 1 else 1
     if len(listed) != len(texts):
         raise ValueError(f"there are {len(texts)} continuations for {len(listed)} prompts")
-    names = {field.name for field in fields(Steering)} & options.keys()
-    settings = {name: options.pop(name) for name in names}
+    settings = Steering.take_from(options)
     steerings = Steering.for_rows(len(listed), heads=heads_for(model, heads), **settings)
     engine = Engine(model, tokenizer, options, settings.get("method"), layers, reference_layout)
     if unknown := sorted(engine.given_options):
@@ -84,11 +84,7 @@ def score(
 
     rows = []
     for number, (prompt, text, steering) in enumerate(zip(listed, texts, steerings, strict=True)):
-        ids = engine.builder.encoder.text(text)
-        group = engine.prepare(prompt, steering, f"prompt {number}", len(ids))
-        ids = engine.builder.encoder.continuation(text) if engine.joins(group) else ids
-        support.require_known(model, ids)
-        rows.append((group, ids))
+        rows.append(engine.prepare_forced(prompt, steering, text, f"prompt {number}"))
     scores = [Score([], []) for _ in rows]
     for numbers in _batches(engine, rows, batch_size):
         found = _logprobs(engine, [rows[number] for number in numbers])
@@ -116,11 +112,17 @@ def _batches(engine: Engine, rows: Sequence[_Row], size: int | None) -> Iterator
 
 
 def forced_logits(
-    model: Model, requests: Sequence[Request], continuations: Sequence[list[int]], layers: Layers
+    model: Model,
+    requests: Sequence[Request],
+    continuations: Sequence[list[int]],
+    layers: Layers,
+    gauge: Gauge | None = None,
+    cache: Cache | None = None,
 ) -> list[Tensor]:
     """For each request, the logits that choose each token of its continuation, from one pass.
 
-    The padding is on the right, where causality hides it from every kind of model.
+    The padding is on the right, where causality hides it from every kind of model. A `cache` holds
+    some first tokens of the prompts, and gets the others.
     """
     virtual, prompt_lengths = models.virtual_tokens(model), [len(x.ids) for x in requests]
     texts = [request.ids + ids[:-1] for request, ids in zip(requests, continuations, strict=True)]
@@ -132,24 +134,27 @@ def forced_logits(
         # Given a count, autograd would copy the frozen output layer for each row.
         last = torch.arange(width - kept, width, device=ids.device)
         inputs["logits_to_keep"] = last if torch.is_grad_enabled() else kept
+    held = 0 if cache is None else cache.get_seq_length()
     if soft := [Placed(row, *x.soft) for row, x in enumerate(requests) if x.soft]:
-        inputs |= {models.CACHE: planting_cache(soft), "use_cache": True}
+        cache = planting_cache(soft)
+    if cache is not None:
+        inputs |= {models.CACHE: cache, "use_cache": True}
 
     with contextlib.ExitStack() as stack:
         if any(request.spans for request in requests):
             real = ids.new_ones(len(ids), virtual + width, dtype=torch.bool)
             lengths = [virtual + length for length in prompt_lengths]
             table = SpanTable.of([request.spans for request in requests], real, layers, lengths)
-            kv_len, queries = real.sum(dim=1).int(), models.queries_of(model, width)
+            kv_len, queries = real.sum(dim=1).int(), models.queries_of(model, width) - held
             metadata = table.metadata(kv_len, queries, decoding=False, end=virtual + width)
-            inputs[CONTEXT] = ForwardContext(metadata, guidance=table)
+            inputs[CONTEXT] = ForwardContext(replace(metadata, gauge=gauge), guidance=table)
             Fading(model, table).warn_once(virtual + width)
             stack.enter_context(holding(inputs[CONTEXT]))
             if table.is_guided:
                 stack.enter_context(guiding(models.base_of(model)))
         if CONTEXT in inputs or support.obstacle(model) is None:
             stack.enter_context(patches.our_attention(model))
-        logits = model(input_ids=ids, **inputs).logits
+        logits = model(input_ids=ids[:, held:], **inputs).logits
     if CONTEXT in inputs:
         inputs[CONTEXT].require_used(type(models.base_of(model)).__name__, table)
     starts = (length - 1 + logits.shape[1] - width for length in prompt_lengths)

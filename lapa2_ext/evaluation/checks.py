@@ -1,15 +1,17 @@
 """Checks of a reply, from short descriptions such as 'ends:Anything else?' or 'sentences<=3'."""
 
+import itertools
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 _SENTENCE_END = re.compile(
     r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\be\.g)(?<!\bi\.e)(?<!\bvs)"
     r"(?<![.!?])[.!?]++[\"')*]*+\s+|\n"
 )
+_WIDE_END = re.compile("[\u3002\uff01\uff1f]+")  # of Chinese and Japanese
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
@@ -17,6 +19,17 @@ _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 def sentences(text: str) -> list[str]:
     """A line's end also ends one, and a list's number is none."""
     return [x for x in _SENTENCE_END.split(_LIST_MARK.sub("", text)) if re.search(r"\w", x)]
+
+
+def sentence_ranges(text: str) -> Iterator[range]:
+    """Where each lies, with its closing mark and any list mark, but without the white space."""
+    unlisted = _LIST_MARK.sub(lambda mark: "-" * len(mark[0]), text)
+    ends = (
+        end.end() for pattern in (_SENTENCE_END, _WIDE_END) for end in pattern.finditer(unlisted)
+    )
+    for start, stop in itertools.pairwise(sorted({0, *ends, len(text)})):
+        if re.search(r"\w", own := text[start:stop]):
+            yield range(stop - len(own.lstrip()), start + len(own.rstrip()))
 
 
 def _is_json(text: str) -> bool:
@@ -61,6 +74,7 @@ class Check:
     name: str
     holds: Callable[[str], object]
     demanded: str | None = None  # words that a reply may repeat from the rule
+    is_function: bool = False
 
     def __call__(self, reply: str) -> bool:
         return bool(self.holds(reply.strip()))
@@ -76,7 +90,7 @@ def check_from(given: str | Callable[[str], object]) -> Check:
     if isinstance(given, Check):
         return given
     if callable(given):
-        return Check(getattr(given, "__name__", repr(given)), given)
+        return Check(getattr(given, "__name__", repr(given)), given, is_function=True)
     if not isinstance(given, str):
         raise ValueError(f"a check must be a function or a text such as 'json', not {given!r}")
     kind, _, argument = given.partition(":")

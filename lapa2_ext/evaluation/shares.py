@@ -1,24 +1,10 @@
 """Recording the attention share of a prefix while a schedule acts on it."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from lapa2_ext.control.schedules import Reading, Schedule
 from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    alpha: float | None  # if the paper predicts its share
-    lengths: list[int]
-    shares: list[float]
-    size: float
-    figures: dict[str, Any]  # of `evaluate`
-    ending: str  # of the first text
 
 
 class Watcher:

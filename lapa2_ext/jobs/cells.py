@@ -8,8 +8,9 @@ import warnings
 from typing import Any
 
 from lapa2_ext.control import values
-from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
+from lapa2_ext.control.messages import Messages, checked_messages, last_question
 from lapa2_ext.control.steering import Steering
+from lapa2_ext.evaluation.checks import Check, checks_from
 from lapa2_ext.jobs import recorded
 from lapa2_ext.prompts.chat import DATA
 from lapa2_ext.records.columns import plain
@@ -52,14 +53,6 @@ def has_spare_prompt(record: Record, prompt: str | Messages) -> bool:
     return given(record, "prompt") not in (None, prompt, last_question(prompt))
 
 
-def last_question(prompt: str | Messages) -> str:
-    return prompt if isinstance(prompt, str) else "".join(words_of(prompt, "user")[-1:])
-
-
-def systems_of(prompt: str | Messages) -> list[str]:
-    return [] if isinstance(prompt, str) else words_of(prompt, *SYSTEM_ROLES)
-
-
 def settings_of(record: Record) -> dict[str, Any]:
     """Those of its own, as `Steering` holds them."""
     own = {name: number(name, given(record, name)) for name in ("alpha", "boost")}
@@ -70,6 +63,13 @@ def settings_of(record: Record) -> dict[str, Any]:
     own = {name: x for name, x in (own | {"schedule": schedule}).items() if x is not None}
     checked = Steering.from_json(own)
     return {name: getattr(checked, name) for name in own}
+
+
+def checks_of(record: Record) -> list[Check]:
+    checks = _parsed("checks", given(record, "checks"))
+    if not isinstance(checks, str | list | None):
+        raise ValueError(f"checks must be a text or a list of texts, not {reprlib.repr(checks)}")
+    return checks_from(checks)
 
 
 def chat_data_of(record: Record) -> dict[str, Any]:

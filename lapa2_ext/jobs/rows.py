@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lapa2_ext.control.messages import Messages, with_texts
+from lapa2_ext.control.messages import Messages, last_question, systems_of, with_texts
 from lapa2_ext.control.schedules import Constant, ShareFloor, schedule_to_json
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.engine import Engine, RequestGroup
@@ -64,14 +64,9 @@ class InputRow:
         calibrations = (x.calibration for request in group.requests for x in request.spans)
         if calibration := next(filter(None, calibrations), None):
             shown["schedule"] = shown["schedule"] | {recorded.HEADS: calibration[0].digest}
-        prompt = cells.last_question(self.prompt)
+        prompt = last_question(self.prompt)
         own = ({"prompt": prompt, "text": text, "sample": n} for n, text in enumerate(texts))
         return [with_input_fields(line | shown, self.passed) for line in own]
-
-
-def has_rule(prompt: str | Messages, steering: Steering) -> bool:
-    is_chat = steering.is_chat(prompt)
-    return bool(steering.spans or cells.systems_of(prompt) or (is_chat and steering.texts()))
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ class RowFlags:
     def row(self, record: Record) -> InputRow:
         with blaming(record.place):
             prompt, own, method = cells.prompt_of(record), cells.settings_of(record), self.method
-            if cells.systems_of(prompt) and method.name == "prompt":
+            if systems_of(prompt) and method.name == "prompt":
                 method = method.without_system()  # the chat's own takes the place of the flag
             method = method.with_own(*(cells.given(record, x) for x in ("prefix", "system")))
             has_schedule = "alpha" in own or "schedule" in own
@@ -98,7 +93,7 @@ class RowFlags:
                 method=method.built, chat=bool(method.system), **changes
             )
 
-        is_rule, alpha = has_rule(prompt, steering), steering.alpha
+        is_rule, alpha = steering.has_rule(prompt), steering.alpha
         schedule = schedule_to_json(steering.schedule_for(is_rule))
         if "schedule" in own:
             schedule[recorded.OWN] = True

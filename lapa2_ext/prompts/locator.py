@@ -102,6 +102,15 @@ class Locator:
         tokens = self._decoded.tokens_of(characters)
         return range(self._first + tokens.start, self._first + tokens.stop)
 
+    def characters_of(self, positions: range) -> range:
+        """Those that the tokens at these positions hold. A start token before `ids` holds none."""
+        if not (
+            tokens := range(max(positions.start - self._first, 0), positions.stop - self._first)
+        ):
+            return range(0)
+        first, last = map(self._decoded.characters_of, (tokens[0], tokens[-1]))
+        return range(first.start, last.stop)
+
     def _places(self, text: str, parts: Sequence[range]) -> Iterator[int]:
         """Where each match has its first character that is not white space."""
         for part in parts:

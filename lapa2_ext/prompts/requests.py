@@ -58,7 +58,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """A row's text. Its positions count neither virtual tokens nor a soft prefix."""
 
     ids: list[int]  # all of them, or in `steer` those that no cache holds
@@ -89,7 +89,7 @@ class RequestBuilder:
     def from_prompt(self, prompt: str | Messages, steering: Steering, name: str) -> list[Request]:
         """One for each branch. A named span is boosted in the branches that hold it, and the anchor
         in those without a prefix, or in all if each has one."""
-        layouts = [self._lay_out(prompt, prefix, steering, name) for prefix in steering.prefixes]
+        layouts = [self.lay_out(prompt, prefix, steering, name) for prefix in steering.prefixes]
         found = [_in_any(layouts, span) for span in steering.spans or ()]
         requests = []
         for branch, (prefix, layout) in enumerate(zip(steering.prefixes, layouts, strict=True)):
@@ -133,17 +133,17 @@ class RequestBuilder:
             anchor = _question(locator) if is_chat else after
             if not anchor:
                 raise ValueError(f"{name} has no prompt after its span for the anchor to boost")
-        return self._request(_Layout(ids, locator, implied, anchor, by_system), steering, named)
+        return self._request(Layout(ids, locator, implied, anchor, by_system), steering, named)
 
     def from_chat(self, chat: Locator, steering: Steering) -> Request:
         """For a chat that was rendered elsewhere, and whose messages have been found."""
         implied = self._systems(chat) if steering.targets().system.is_on else []
         named = [*map(chat.locate, steering.spans or ())]
-        return self._request(_Layout(chat.ids, chat, implied, _NOWHERE, True), steering, named)
+        return self._request(Layout(chat.ids, chat, implied, _NOWHERE, True), steering, named)
 
     def _request(
         self,
-        layout: _Layout,
+        layout: Layout,
         steering: Steering,
         named: Sequence[range],
         soft: SoftPrefix | None = None,
@@ -176,9 +176,7 @@ class RequestBuilder:
         spans = targets.soft_prefix.at(range(at, at + soft.slots)) + spans
         return Request(ids, len(ids), spans, guarded, (at, soft))
 
-    def _lay_out(
-        self, prompt: Any, prefix: Prefix | None, steering: Steering, name: str
-    ) -> _Layout:
+    def lay_out(self, prompt: Any, prefix: Prefix | None, steering: Steering, name: str) -> Layout:
         text, anchor = (
             prefix if isinstance(prefix, str) else "",
             steering.anchor_strength is not None,
@@ -195,7 +193,7 @@ class RequestBuilder:
             raise ValueError(f"{name} is empty, and this tokenizer has no start token")
         return layout
 
-    def _plain(self, prefix: str, prompt: str, name: str) -> _Layout:
+    def _plain(self, prefix: str, prompt: str, name: str) -> Layout:
         """Start token, prefix, a space unless one side has one, prompt."""
         if self._template_options:
             raise ValueError(f"{next(iter(self._template_options))} is for a chat, not for a text")
@@ -207,12 +205,12 @@ class RequestBuilder:
         if self._joint is not None:
             # Each span has its text's length but begins at the start token, so it ends one short.
             span, anchor = (range(len(self.encoder.text(x)))[: len(ids)] for x in (prefix, prompt))
-            return _Layout(ids, locator, [span] if span else [], anchor)
+            return Layout(ids, locator, [span] if span else [], anchor)
         span = locator.find(prefix, whole_words=True) if prefix else _NOWHERE
         anchor = range(max(span.stop, len(start)), len(ids))
-        return _Layout(ids, locator, [span] if span else [], anchor)
+        return Layout(ids, locator, [span] if span else [], anchor)
 
-    def _chat(self, system: str, prompt: Any, name: str, steering: Steering) -> _Layout:
+    def _chat(self, system: str, prompt: Any, name: str, steering: Steering) -> Layout:
         is_text = isinstance(prompt, str)
         messages = [{"role": "user", "content": prompt}] if is_text else checked_messages(prompt)
         has_system = any(message["role"] in SYSTEM_ROLES for message in messages)
@@ -238,7 +236,7 @@ class RequestBuilder:
         may_lack = is_text or any(steering.prefixes) or bool(self._virtual)
         implied = self._systems(locator, may_lack) if targets.system.is_on else []
         anchor = _question(locator) if targets.anchor else _NOWHERE
-        return _Layout(ids, locator, implied, anchor, is_chat=True)
+        return Layout(ids, locator, implied, anchor, is_chat=True)
 
     def _systems(self, chat: Locator, may_lack: bool = False) -> list[range]:
         """The positions of every system and developer message."""
@@ -261,7 +259,7 @@ class RequestBuilder:
             warnings.warn(message, stacklevel=1)
 
 
-def _in_any(layouts: Sequence[_Layout], span: Span) -> list[range]:
+def _in_any(layouts: Sequence[Layout], span: Span) -> list[range]:
     """The span's positions in each layout. Raises if none holds it."""
     found, failure = [], None
     for layout in layouts:

@@ -62,6 +62,15 @@ def new_text(
     return text.removeprefix(lead)
 
 
+def token_texts(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], joins: bool) -> list[str]:
+    """What each new token says. A character of several tokens counts for the first of them."""
+    before = anchor_of(tokenizer) * joins
+    row = Decoded(tokenizer, [*before, *ids])
+    stops = [0, *(row.characters_of(token).stop for token in range(len(before) + len(ids)))]
+    edges = itertools.accumulate(stops[len(before) :], max)
+    return [row.text[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
 class Decoded:
     """A row's text, and the characters that each token holds, in time linear in the length.
 

@@ -124,7 +124,7 @@ def reply(boost, *turns):
 
 
 def test_a_conversation_whose_boost_changes(talk):
-    code, out, _ = talk("Hi", "", "/boost -1", "/etc is </s>?", "/reset", "Hi", "/quit", "More")
+    code, out, _ = talk("Hi", "", "/boost -1", "//etc is </s>?", "/reset", "Hi", "/quit", "More")
     first = reply(1, "Hi")
     expected = [first, reply(-1, "Hi", first, "/etc is </s>?"), reply(-1, "Hi")]
     assert (code, out) == (0, "".join(f"{text}\n" for text in expected)) and first != expected[2]
@@ -143,3 +143,11 @@ def test_a_conversation_outlasts_errors_and_ctrl_c(talk, monkeypatch):
     code, out, err = talk("Ho", "/boost high", "a" * 2000, "Hi")
     assert (code, out) == (1, f"\n{reply(1, 'Hi')}\n")
     assert all(x in err for x in ("forgotten", "must be a finite number", "window of 1024"))
+
+
+def test_why_explains_the_last_reply_and_no_other_command_is_sent(talk):
+    code, out, err = talk("/why", "Hi", "/boost 0", "/why", "/wyh", "/reset now", "Ho")
+    first = reply(1, "Hi")
+    assert out.startswith(f"{first}\nThe reply: ") and "bias +4.00" in out
+    assert out.endswith(f"hidden.\n{reply(0, 'Hi', first, 'Ho')}\n")
+    assert code == 1 and "no reply to explain yet" in err and err.count("is no command") == 2

@@ -136,7 +136,9 @@ def test_a_batch_is_halved_as_often_as_it_must(error):
         limit.run(job, left=100, least=3)
 
 
-@pytest.mark.parametrize("command", ["", "train", "generate", "compare", "chat", "evaluate"])
+@pytest.mark.parametrize(
+    "command", ["", "train", "generate", "compare", "chat", "explain", "evaluate"]
+)
 def test_the_help_is_whole_and_shows_no_python_lists(lapa2, command):
     text = lapa2(*command.split(), "--help")[1]
     assert "list[" not in text and not re.search(r"[a-z]\.\.\.", text)

@@ -1,4 +1,4 @@
-"""`lapa2 calibrate`, `--heads`, `--guidance` and `lapa2 compare --check`."""
+"""`lapa2 calibrate`, `--heads` and `--guidance`."""
 
 import json
 import os
@@ -12,10 +12,9 @@ from support.models import tiny
 from support.rules import random_heads
 
 import lapa2_ext
-from lapa2_ext import Result, generate
+from lapa2_ext import generate
 from lapa2_ext.calibration import lessons
 from lapa2_ext.calibration.learner import HeadLearner
-from lapa2_ext.engine.engine import Engine
 
 MODEL = tiny("llama", vocab_size=len(NAMES), max_position_embeddings=2048)
 TOKENIZER, CPU = letter_tokenizer(), ["--model", "model", "--device", "cpu"]
@@ -82,37 +81,3 @@ def test_flags_equal_the_call_and_must_agree_to_resume(lapa2, tmp_path):
     for part in (flags[:2], flags[2:]):
         assert "cannot resume" in lapa2(*command, *part)[2]
     assert lapa2(*command, *flags)[0] == 0 and (tmp_path / "out.jsonl").read_text() == whole
-
-
-@pytest.mark.parametrize(
-    ("obeys", "advice"),
-    [
-        (lambda _, steering: steering.guidance == 1, "Recommended: --guidance 1\n"),
-        (lambda _, steering: steering.boost, "Recommended: --boost 1\n"),
-        (lambda asked, _: RULE in asked, "helps here.\nRepeating the rule after the question"),
-        (lambda *_: False, "None of the settings helps here.\n"),
-        (lambda *_: True, "already hold"),
-    ],
-)
-def test_compare_recommends_what_holds_in_sound_replies(lapa2, monkeypatch, obeys, advice):
-    def scripted(engine, prompts, steerings, *others):
-        def reply(chat, steering):
-            if steering.boost == 1.4:
-                return "Bye. " * 20
-            return "Cats and dogs talk." + " Bye." * bool(obeys(chat[-1]["content"], steering))
-
-        return [Result(x, reply(x, y), []) for x, y in zip(prompts, steerings, strict=True)]
-
-    monkeypatch.setattr(Engine, "run_all", scripted)
-    code, out, _ = lapa2("compare", *CPU, "--input", "in.jsonl", "--check", "ends:Bye.")
-    (looping,) = (line.split() for line in out.splitlines() if line.startswith(" --boost 1.4"))
-    assert code == 0 and advice in out and "> Why do cats purr?" in out
-    assert (looping[2], *looping[-2:]) == ("0%", "100%", "0%")
-
-
-def test_compare_runs_each_setting_and_draws(lapa2, tmp_path):
-    checks = ["--check", "words<=9", "--check", "never:Acme", "--max-new-tokens", "4"]
-    code, out, err = lapa2("compare", *CPU, "--input", "in.jsonl", *checks, "--output", "f.svg")
-    assert code == 0 and "running 7 of 7" in err and (tmp_path / "f.svg").exists()
-    assert all(name in out for name in ("no steering", "the rule repeated", "the default"))
-    assert "cannot read the check" in lapa2("compare", "--prompt", "a", "--check", "short")[2]

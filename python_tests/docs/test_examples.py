@@ -16,7 +16,7 @@ def quick(words):
     """The last value of an option counts."""
     if words[0] in ("train", "calibrate"):
         return [*words, "--steps", "2", *["--lbd-steps", "1"] * ("summarizer" in words)]
-    if {"generate", "compare", "chat"} & {*words[:2]}:
+    if {"generate", "compare", "chat", "explain"} & {*words[:2]}:
         return [*words, "--max-new-tokens", "8"]
     return words
 

@@ -1,0 +1,108 @@
+"""`lapa2 explain`."""
+
+import contextlib
+import itertools
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lapa2_ext.cli import flags, inputs
+from lapa2_ext.jobs.method_flags import MethodFlags
+from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.outputs import require_writable
+from lapa2_ext.records.reader import Format
+from lapa2_ext.records.source import Record, blaming
+
+
+def explain(
+    prompt: Annotated[str | None, Option(help="A question, or a text to continue.")] = None,
+    input_path: flags.Input = None,
+    row: Annotated[
+        int | None, Option(min=1, help="Which of the input's rows.  [default: 1]")
+    ] = None,
+    prompt_column: flags.PromptColumn = "prompt",
+    input_format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    reply: Annotated[
+        str | None,
+        Option(help="The reply to explain.  [default: the row's, the chat's last, or a new one]"),
+    ] = None,
+    prefix: flags.Prefix = None,
+    system: flags.System = None,
+    span: flags.Span = None,
+    boost: flags.Boost = 1.0,
+    guidance: flags.Guidance = 0.0,
+    never: flags.Never = None,
+    heads: flags.Heads = None,
+    prefill: flags.Prefill = False,
+    floor: flags.Floor = None,
+    alpha: flags.Alpha = None,
+    bias: flags.Bias = None,
+    output: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="A page (.html), a figure (.png, .svg, .pdf) or data (.json). Repeatable.",
+        ),
+    ] = None,
+    overwrite: flags.Overwrite = False,
+    model: flags.Model = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63 - 1, help="Sample with this seed.  [default: greedy]")
+    ] = None,
+    max_new_tokens: flags.MaxNewTokens = 256,
+    device: flags.Device = "auto",
+    dtype: flags.Precision = flags.DType.auto,
+) -> None:
+    """Show where a reply's attention went, and what each rule and message did to it."""
+    record = _record(prompt, input_path, row, prompt_column, input_format, encoding)
+
+    from lapa2_ext.engine.engine import Engine
+    from lapa2_ext.explanation import explanation
+    from lapa2_ext.explanation.explain import explain_prompt
+    from lapa2_ext.jobs import cells
+    from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
+
+    for path in output or ():
+        if explanation.checked_suffix(path) in explanation.FIGURES:
+            inputs.require_extra("evaluate", "matplotlib")
+        require_writable(path, overwrite, input_path, model, heads)
+    given = {"boost": boost, "guidance": guidance, "never": never}
+    steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
+    own = RowFlags(
+        MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), steering
+    ).row(record)
+    name = model or flags.default_model(own.steering.is_chat(own.prompt))
+    options = {"max_new_tokens": max_new_tokens, "do_sample": seed is not None}
+    engine = Engine(*inputs.load_model(name, device, dtype, heads), options)
+    reply = cells.given(record, "reply") if reply is None else reply
+    with blaming(record.place):
+        found = explain_prompt(engine, own.prompt, own.steering, reply, seed)
+    print(found)
+    inputs.save(found.save, output)
+
+
+def _record(
+    prompt: str | None,
+    path: Path | None,
+    row: int | None,
+    column: str,
+    form: Format | None,
+    encoding: str | None,
+) -> Record:
+    """One of the rows that `lapa2 generate` takes, or a file whose rows are one chat's messages."""
+    try:
+        records = inputs.prompt_records(flags.listed(prompt), path, column, form, encoding, "reply")
+    except ValueError:
+        with contextlib.suppress(ValueError):
+            if path is not None and prompt is None:
+                rows = inputs.read(path, Columns({"role": "role"}, ["content"]), form, encoding)
+                return Record({"messages": [x.fields for x in rows]}, str(path))
+        raise
+    if (row or 1) > len(records):
+        raise ValueError(f"there is no row {row}: the input has {len(records)}")
+    if row is None and len(records) > 1:
+        print(f"explaining row 1 of {len(records)}; --row chooses another", file=sys.stderr)
+    return next(itertools.islice(records, (row or 1) - 1, None))

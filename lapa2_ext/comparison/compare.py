@@ -1,0 +1,126 @@
+"""`compare`: from prompts, checks and settings to a `Comparison`."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from lapa2_ext.comparison.cases import Case
+from lapa2_ext.comparison.report import Comparison
+from lapa2_ext.comparison.runs import DEFAULT, PLAIN, REPEATED, Runner, options_for
+from lapa2_ext.control import values
+from lapa2_ext.control.messages import Messages, checked_messages
+from lapa2_ext.control.schedules import Schedule
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.engine.engine import Engine
+from lapa2_ext.engine.generate import listed_prompts
+from lapa2_ext.evaluation.checks import Check, checks_from
+from lapa2_ext.hf.head_files import heads_for
+from lapa2_ext.hf.models import Model
+
+Setting = Schedule | Mapping[str, Any]
+GivenCheck = str | Callable[[str], object]
+
+
+def compare(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: str | Messages | Iterable[str | Messages],
+    *,
+    checks: GivenCheck | Sequence[GivenCheck] | Sequence[Sequence[GivenCheck] | None] | None = None,
+    settings: Sequence[Setting] | Mapping[str, Setting] | None = None,
+    drift: bool = False,
+    samples: int | None = None,
+    max_new_tokens: int = 256,
+    evaluation: Mapping[str, Any] | None = None,
+    layers: Iterable[int] | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Comparison:
+    """Run the prompts without steering and under several settings.
+
+    With checks, it counts the sound replies that pass, and tries repeating the rule too. Without,
+    it records the boosted text's share of the attention as the text grows.
+
+    Args:
+        checks: descriptions such as "sentences<=3", or functions of the reply. A list of lists
+            gives each prompt its own.
+        settings: those to try, in a list or by name. Each is a schedule, or a dictionary of
+            `generate`'s settings such as {"boost": 1.4}. By default, a few usual ones are tried.
+        drift: put two turns that ignore the rule before each chat's own.
+        samples: texts for each prompt. By default there are 16 in all, or with checks one greedy
+            reply each.
+        evaluation: without checks, the keywords of `evaluate` with which to measure the texts.
+        options: those of `generate`, which all settings share.
+    """
+    listed = [x if isinstance(x, str) else checked_messages(x) for x in listed_prompts(prompts)]
+    if not listed:
+        raise ValueError("compare needs at least one prompt")
+    by_row, shared = _checks_by_row(checks, len(listed)), Steering.take_from(options)
+    if settings is None:
+        own: dict[str, Any] = {
+            name: shared.pop(name) for name in ("schedule", "alpha") if name in shared
+        }
+        settings = [own] if own else usual_settings(any(by_row), "heads" in shared)
+    named = _by_name(settings)
+
+    def cases_under(setting: Mapping[str, Any]) -> list[Case]:
+        own = shared | dict(setting)
+        own["heads"] = heads_for(model, own.get("heads"))
+        cases = map(Case, listed, Steering.for_rows(len(listed), **own), by_row)
+        return [case.after_drift() if drift else case for case in cases]
+
+    cases, tried = cases_under({}), {name: cases_under(x) for name, x in named.items()}
+    options = options_for(cases, max_new_tokens, samples) | options
+    engine = Engine(model, tokenizer, options, shared.get("method"), layers)
+    return Comparison(Runner(engine, batch_size, seed, evaluation).run(cases, tried), bool(drift))
+
+
+def usual_settings(has_checks: bool, has_heads: bool) -> list[dict[str, float]]:
+    if has_checks:
+        return [{}, {"boost": 0.6}, {"boost": 1.4}, {"guidance": 1}, {"boost": 0, "guidance": 2}]
+    return [{}] if has_heads else [{"alpha": 0.5}, {"alpha": 1}, {}]
+
+
+def distinct(checks: Iterable[Check]) -> list[Check]:
+    """Each with a name of its own. Equal descriptions are one check, but two lambdas are two."""
+    found: dict[str, Check] = {}
+    for number, check in enumerate(checks, start=1):
+        if check.is_function and (check.name in found or check.name == "<lambda>"):
+            check = dataclasses.replace(check, name=f"check {number}")
+        found.setdefault(check.name, check)
+    return [*found.values()]
+
+
+def _checks_by_row(given: Any, rows: int) -> list[list[Check]]:
+    if not (values.is_list(given) and given and all(x is None or values.is_list(x) for x in given)):
+        return [distinct(checks_from(given))] * rows
+    if len(given) != rows:
+        raise ValueError(f"checks has {len(given)} lists for {rows} prompts")
+    return [distinct(checks_from(own)) for own in given]
+
+
+def _by_name(settings: Sequence[Setting] | Mapping[str, Setting]) -> dict[str, Mapping[str, Any]]:
+    named: dict[str, Mapping[str, Any]] = {}
+    pairs = settings.items() if isinstance(settings, Mapping) else (("", x) for x in settings)
+    for number, (name, setting) in enumerate(pairs, start=1):
+        if not isinstance(setting, Schedule | Mapping):
+            raise ValueError(f"a setting must be a schedule or a dictionary, not {setting!r}")
+        setting = {"schedule": setting} if isinstance(setting, Schedule) else setting
+        if fixed := setting.keys() - Steering.take_from(dict(setting)).keys() | setting.keys() & {
+            "method"
+        }:
+            raise ValueError(f"a setting cannot hold {min(fixed)}; give it to compare itself")
+        name = name or ", ".join(_written(*pair) for pair in setting.items()) or DEFAULT
+        named[f"{name} ({number})" if name in (*named, PLAIN, REPEATED) else name] = setting
+    if not named:
+        raise ValueError("settings is empty; leave it out to try the usual ones")
+    return named
+
+
+def _written(name: str, value: Any) -> str:
+    if not isinstance(value, Schedule):
+        return f"{name}={value!r}"
+    return repr(value) if dataclasses.is_dataclass(value) else type(value).__name__

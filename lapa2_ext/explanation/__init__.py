@@ -1,0 +1,1 @@
+"""`explain`: where a reply's attention went, and what each part of the prompt did to it."""

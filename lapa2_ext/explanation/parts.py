@@ -1,0 +1,91 @@
+"""Cutting a prompt into the parts that an explanation measures."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lapa2_ext.control.messages import SYSTEM_ROLES
+from lapa2_ext.control.spans import Span
+from lapa2_ext.evaluation.checks import sentence_ranges
+from lapa2_ext.prompts.locator import Locator
+from lapa2_ext.prompts.requests import Layout, Request
+
+MOST_PARTS = 256  # each takes a pass of its own
+SPAN, PREFIX, PROMPT = "span", "prefix", "prompt"  # the roles that are no message's
+
+
+class Place(NamedTuple):
+    text: str
+    role: str
+    positions: range
+
+    @property
+    def is_boostable(self) -> bool:
+        return self.role in (SPAN, PREFIX, *SYSTEM_ROLES)
+
+
+def places_in(layout: Layout, spans: Sequence[Span] | None, request: Request) -> list[Place]:
+    """In the order of the text, and in the request's positions."""
+    locator, named = layout.locator, []
+    for span in spans or ():
+        with contextlib.suppress(ValueError):  # it lies in another branch of the method
+            named.append(_place(locator, SPAN, locator.locate(span)))
+    others = _of_chat(locator, named) if layout.is_chat else _of_text(layout, named)
+    added = request.length - locator.length  # a soft prefix's slots, or virtual tokens
+    places = [
+        x._replace(positions=range(x.positions.start + added, x.positions.stop + added))
+        for x in (*named, *others)
+    ]
+    if added:
+        first = request.soft[0] if request.soft else 0
+        places.append(Place("(the soft prefix)", PREFIX, range(first, first + added)))
+    if not places:
+        raise ValueError("the prompt has no words, so there is nothing to explain")
+    if len(places) > MOST_PARTS:
+        raise ValueError(
+            f"the prompt has {len(places)} sentences and messages, and the limit is {MOST_PARTS}; "
+            "name the texts that matter in spans, or shorten the chat"
+        )
+    return sorted(places, key=lambda x: (x.positions.start, -len(x.positions)))
+
+
+def _of_chat(locator: Locator, named: Sequence[Place]) -> Iterator[Place]:
+    for role, characters in locator.messages:
+        if not locator.text[characters.start : characters.stop].strip():
+            continue
+        if role in SYSTEM_ROLES and not named:
+            yield from _sentences(locator, role, characters)
+        elif not _is_named(whole := _place(locator, role, locator.tokens_of(characters)), named):
+            yield whole
+
+
+def _of_text(layout: Layout, named: Sequence[Place]) -> Iterator[Place]:
+    locator = layout.locator
+    if not named:
+        for positions in layout.implied:
+            yield from _sentences(locator, PREFIX, locator.characters_of(positions))
+    wholes = [(PREFIX, x) for x in layout.implied if named] + [(PROMPT, layout.anchor)]
+    for role, positions in wholes:
+        if positions and not _is_named(whole := _place(locator, role, positions), named):
+            yield whole
+
+
+def _is_named(whole: Place, named: Sequence[Place]) -> bool:
+    """Named spans take the place of a system message that holds one, or of any equal text."""
+    inside = [x for x in named if x.positions.start in whole.positions]
+    return any(whole.is_boostable or x.text == whole.text for x in inside)
+
+
+def _sentences(locator: Locator, role: str, characters: range) -> Iterator[Place]:
+    """A token that two sentences share counts for the first."""
+    text, taken = locator.text[characters.start : characters.stop], 0
+    for own in sentence_ranges(text):
+        tokens = locator.tokens_of(characters[own.start : own.stop])
+        if positions := range(max(tokens.start, taken), tokens.stop):
+            yield Place(text[own.start : own.stop], role, positions)
+            taken = positions.stop
+
+
+def _place(locator: Locator, role: str, positions: range) -> Place:
+    characters = locator.characters_of(positions)
+    return Place(locator.text[characters.start : characters.stop].strip(), role, positions)

@@ -1,0 +1,41 @@
+"""`lapa2 explain`."""
+
+import json
+
+import pytest
+from support.chats import chat, chat_model, letter_tokenizer
+
+from lapa2_ext import explain
+
+MODEL, TOKENIZER, CHAT = chat_model(), letter_tokenizer(), chat("Ab. Cd.", "ef", "gh", "ij")
+COMMAND = ["explain", "--model", "model", "--device", "cpu", "--max-new-tokens", "5"]
+FILES = {
+    "one row": json.dumps({"messages": CHAT}),
+    "the first row": f'{json.dumps({"messages": CHAT})}\n{{"prompt": "a"}}',
+    "a message a line": "\n".join(map(json.dumps, CHAT)),
+    "a list of messages": json.dumps(CHAT, indent=1),
+    "a request's body": json.dumps({"model": "any", "messages": CHAT}, indent=1),
+}
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path):
+    for part in (MODEL, TOKENIZER):
+        part.save_pretrained(tmp_path / "model")
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_it_equals_the_call(lapa2, tmp_path, file):
+    (tmp_path / "chat.jsonl").write_text(FILES[file])
+    command = [*COMMAND, "--input", "chat.jsonl", "--boost", "2", "--output", "why.html"]
+    code, out, err = lapa2(*command)
+    assert (code, out) == (0, f"{explain(MODEL, TOKENIZER, CHAT, boost=2, max_new_tokens=5)}\n")
+    assert "explaining" in err and "Cd." in (tmp_path / "why.html").read_text()
+    assert "--overwrite" in lapa2(*command)[2]
+
+
+def test_a_row_may_bring_its_reply(lapa2, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,Reply\na,first\nb,second\n")
+    command = [*COMMAND, "--input", "in.csv", "--system", "Cd.", "--row"]
+    assert lapa2(*command, "2")[1].startswith("The reply: second\n")
+    assert "there is no row 3" in lapa2(*command, "3")[2]

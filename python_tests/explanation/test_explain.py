@@ -1,0 +1,200 @@
+"""`explain`, against the stock eager model under a mask that is built by hand."""
+
+import copy
+import json
+import math
+
+import pytest
+import torch
+from support.browser import opened
+from support.chats import NAMES, byte_tokenizer, chat, chat_ids, chat_model, letter_tokenizer
+from support.models import tiny
+from support.rules import default_log_p, layout_of
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lapa2_ext import Air, Constant, HeadFloor, Schedule, explain, generate, score
+from lapa2_ext.evaluation.checks import sentence_ranges
+
+MODEL, TOKENIZER = chat_model(), letter_tokenizer()
+CHAT, REPLY = chat("Ab cd. Ef gh!\n- ij B", "Cab", "abF", "Gcd H"), "kl mn"
+TEXTS = ["Ab cd.", "Ef gh!", "- ij B", "Cab", "abF", "Gcd H"]
+
+
+@torch.no_grad()
+def by_hand(model, prompt, new, biased=range(0), hidden=range(0), window=10**6):
+    """The reply's log-probability and its queries' weights, with a bias of 2 after `biased`."""
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("eager")
+    ids = torch.tensor([prompt + new[:-1]])
+    mask = torch.ones(ids.shape[1], ids.shape[1]).tril().triu(1 - window).log()
+    mask[biased.stop :, biased.start : biased.stop] += 2
+    mask[:, hidden.start : hidden.stop] -= 1e4
+    out = model(ids, attention_mask=mask[None, None], output_attentions=True)
+    log_p = out.logits[0, -len(new) :].log_softmax(1)[range(len(new)), new].sum()
+    return float(log_p), torch.stack(out.attentions)[:, 0, :, -len(new) :].mean(dim=(0, 1))
+
+
+def place_of(text, prompt):
+    start = "".join(NAMES[x] if len(NAMES[x]) == 1 else "\0" for x in prompt).index(text)
+    return range(start, start + len(text))
+
+
+@pytest.mark.filterwarnings("ignore:from token")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
+def test_shares_and_effects(family):
+    window = {"sliding_window": 60} if family == "mistral" else {}
+    model = tiny(family, vocab_size=len(NAMES), max_position_embeddings=256, **window)
+    found = explain(model, TOKENIZER, CHAT, reply=REPLY, schedule=Constant(2, prefill=True))
+    prompt, new = chat_ids(TOKENIZER, CHAT), [*map(NAMES.index, REPLY)]
+    system, width = place_of(CHAT[0]["content"], prompt), window.get("sliding_window", 10**6)
+    log_p, weights = by_hand(model, prompt, new, system, window=width)
+    plain_log_p, plain_weights = by_hand(model, prompt, new, window=width)
+    assert (found.logprob, found.plain_logprob) == pytest.approx((log_p, plain_log_p), abs=1e-3)
+    assert [x.text for x in found.parts] == TEXTS and found.tokens == [*REPLY]
+    for part in found.parts:
+        own = place_of(part.text, prompt)
+        assert part.shares == pytest.approx(weights[:, own].sum(1).tolist(), abs=1e-5)
+        assert part.plain_shares == pytest.approx(plain_weights[:, own].sum(1).tolist(), abs=1e-5)
+        hidden, _ = by_hand(model, prompt, new, system, own, width)
+        assert part.effect == pytest.approx(log_p - hidden, abs=1e-3)
+        assert part.steering == ("bias +2.00" if part.role == "system" else "none")
+    assert max(abs(x.effect) for x in found.parts) > 0.01
+
+
+def test_the_default_is_stated_in_numbers():
+    found, prompt = explain(MODEL, TOKENIZER, CHAT, reply="k"), chat_ids(TOKENIZER, CHAT)
+    layout, rule, history, question = layout_of(prompt, 1.0), *found.parts[2::2], found.parts[-1]
+    expected = default_log_p(MODEL, prompt, [NAMES.index("k")], layout)[0, NAMES.index("k")]
+    assert found.logprob == pytest.approx(float(expected), abs=1e-4) and found.decay is None
+    diluted = (len(prompt) / len(layout.rule)) ** 0.25
+    assert (rule.gain.least, rule.gain.most) == pytest.approx((diluted, diluted * math.exp(0.5)))
+    assert rule.nearer == layout.question.start - layout.history.start
+    assert history.steering == "gain 0.20 to 1.22, bias -0.80 to +1.00"
+    assert question.steering == "bias +0.40" and question.steering in str(found)
+
+
+@pytest.mark.parametrize("options", [{"do_sample": False}, {"seed": 3, "top_k": 20}], ids=str)
+def test_the_replies_are_those_of_generate(options):
+    found = explain(MODEL, TOKENIZER, CHAT, max_new_tokens=12, boost=3, **options)
+    replies = [
+        generate(MODEL, TOKENIZER, CHAT, max_new_tokens=12, boost=x, **options)[0] for x in (3, 0)
+    ]
+    assert [found.reply, found.plain_reply] == [x.text for x in replies]
+    assert found.reply != found.plain_reply and len(found.tokens) == len(replies[0].token_ids)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"guidance": 2}, {"layers": [1]}, {"schedule": HeadFloor(0.9, prefill=True)}, {"boost": -1}],
+    ids=str,
+)
+def test_other_settings_score_alike(settings):
+    found = explain(MODEL, TOKENIZER, [*CHAT, {"role": "assistant", "content": REPLY}], **settings)
+    (expected,) = score(MODEL, TOKENIZER, CHAT, REPLY, **settings)
+    assert found.logprob == pytest.approx(expected.logprob, abs=1e-4) != found.plain_logprob
+
+
+def test_named_spans_take_the_place_of_the_sentences():
+    found = explain(MODEL, TOKENIZER, CHAT, reply=REPLY, spans=["Ef gh", "cd H"])
+    assert [x.text for x in found.parts] == ["Ef gh", "Cab", "abF", "Gcd H", "cd H"]
+
+
+def test_a_prefix_under_a_schedule_of_ones_own_has_the_papers_figure(tmp_path):
+    class Half(Schedule):
+        def feedback(self, reading):
+            return (0.5 / (1 - 0.5) * (1 - reading.share) / reading.share).log()
+
+    found = explain(MODEL, TOKENIZER, "cd", prefix="Ab:", reply=REPLY, schedule=Half(prefill=True))
+    assert [(x.role, x.text) for x in found.parts] == [("prefix", "Ab:"), ("prompt", "cd")]
+    assert found.decay.shares["with steering"] == pytest.approx([0.5] * 5, abs=1e-4)
+    assert found.decay.shares["predicted without steering"] == [3 / x for x in range(7, 12)]
+    found.save(tmp_path / "why.svg")
+    assert "predicted without steering" in (tmp_path / "why.svg").read_text()
+    air = explain(MODEL, TOKENIZER, "cd", method=Air("Ab:", against="Ef:"), max_new_tokens=3)
+    assert air.parts[0].text == "Ab:"
+
+
+def test_a_character_of_several_tokens_is_shown_once():
+    model = tiny("llama", vocab_size=len(byte_tokenizer()), max_position_embeddings=256)
+    found = explain(model, byte_tokenizer(), chat("好。是。", "a"), reply="a好b")
+    assert found.tokens == ["a", "好", "", "", "b"]
+    assert [x.text for x in found.parts] == ["好。", "是。", "a"]
+
+
+def test_sentences():
+    text = 'Ask Dr. Li.  Say "Hi!" Then go.\r\n\r\n1. One. Two\n---\n* 3.5 m'
+    expected = ["Ask Dr. Li.", 'Say "Hi!"', "Then go.", "1. One.", "Two", "* 3.5 m"]
+    assert [text[x.start : x.stop] for x in sentence_ranges(text)] == expected
+
+
+def test_no_tensor_of_queries_times_keys_is_built():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            self.elements = max(self.elements, out.numel() if type(out) is torch.Tensor else 0)
+            return out
+
+    model = tiny("llama", vocab_size=len(NAMES), max_position_embeddings=8192)
+    with Largest() as largest:
+        explain(model, TOKENIZER, chat("Ab. Cd.", "ab" * 2000, "c", "d"), reply=REPLY)
+    assert largest.elements <= 4000**2 / 4
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "cause"),
+    [
+        (CHAT, {"reply": ""}, "the reply is empty"),
+        (CHAT, {"reply": 3}, "reply must be a text"),
+        ([CHAT, CHAT], {}, "one chat or text, not 2"),
+        (CHAT, {"num_return_sequences": 2, "do_sample": True}, "must be 1"),
+        (chat("a\n" * 300, "b"), {}, "301 sentences and messages, and the limit is 256"),
+    ],
+)
+def test_bad_input(messages, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        explain(MODEL, TOKENIZER, messages, **options)
+
+
+HOSTILE = (
+    '</script><img src="http://127.0.0.1:9/x" onerror="document.title=1">[red]$\\frac$ {{ 7 }}'
+)
+
+
+@pytest.fixture(scope="module")
+def found():
+    return explain(MODEL, TOKENIZER, chat(f"Ab cd.\n{HOSTILE}", "ef"), reply="<b>x</b>", alpha=1)
+
+
+def test_each_format_keeps_users_text(found, tmp_path):
+    for name in ("why.png", "why.svg", "why.json"):
+        found.save(tmp_path / name)
+    data = json.loads((tmp_path / "why.json").read_text())
+    assert (data["format_version"], data["parts"][1]["text"]) == (1, HOSTILE)
+    assert data["parts"][0]["shares"] == found.parts[0].shares
+    assert "[red]" in str(found) and "<img" not in (tmp_path / "why.svg").read_text()
+    with pytest.raises(ValueError, match=r"saved as \.html"):
+        found.save(tmp_path / "why.txt")
+
+
+@pytest.mark.parametrize("place", ["file", "notebook"])
+def test_the_page_in_a_browser(found, tmp_path, place):
+    found.save(path := tmp_path / "why.html")
+    if place == "notebook":
+        path.write_text(found._repr_html_())
+    with opened(path) as (page, requests, errors):
+        frame = page.frames[-1]
+        assert frame.locator(".part .text").all_text_contents() == [x.text for x in found.parts]
+        assert frame.locator(".token").all_text_contents() == found.tokens
+        for token in (0, 5):
+            frame.locator(".token").nth(token).hover()
+            shares = [x.shares[token] for x in found.parts]
+            frame.wait_for_selector(f".token:nth-child({token + 1}).chosen")
+            light = frame.locator(".part").evaluate_all(
+                "parts => parts.map(x => +x.style.getPropertyValue('--light'))"
+            )
+            assert light == pytest.approx([x / max(shares) for x in shares], abs=0.01)
+        assert [frame.locator(f"#{x} polyline").count() for x in ("along", "decay")] == [3, 4]
+        assert not frame.locator("img, b").count()
+    assert (requests, errors) == ([path.as_uri()], [])
