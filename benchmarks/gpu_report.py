@@ -83,6 +83,8 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
         benchmark("op", 130),
         benchmark("chats", 60),
         benchmark("memory", 30),
+        benchmark("prefill", 30),
+        benchmark("explaining", 20),
         benchmark("serving", GPU_SECONDS),
     ]
 

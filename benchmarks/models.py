@@ -19,6 +19,12 @@ SHAPES = {
         **{"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_size": 49152},
         "tie_word_embeddings": True,
     },
+    "granite-4.0-350m": {
+        **_LLAMA,
+        **{"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 28},
+        **{"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 100352},
+        "tie_word_embeddings": True,
+    },
     "SmolLM2-135M, 8 layers": {
         **_LLAMA,
         **{"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8},

@@ -48,12 +48,12 @@ def without_launches() -> Iterator[None]:
 
     class Idle:
         def __getitem__(self, grid: object) -> Callable[..., None]:
-            return lambda **arguments: None
+            return lambda *tensors, **arguments: None
 
     idle = SimpleNamespace(attend=Idle(), merge=Idle())
     with (
         patch.object(backends, "kernel_for", lambda x: kernels if x.is_decode else triton_backend),
-        patch.object(kernels, "attend", functools.partial(kernels.attend, op=lambda *_: None)),
+        patch.object(kernels, "launcher", functools.partial(kernels.launcher, op=lambda *_: None)),
         patch.object(triton_backend, "module", lambda: idle),
         patch.object(triton_backend, "target", lambda _: triton_backend.Target(396, (9, 0))),
     ):
@@ -86,7 +86,9 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
         Frequencies(rotary, "inv_freq"), column // 2, column ^ 1, column % 2 * 2 - 1
     )
     bands = [Band.of(layer, LAYERS) for layer in range(LAYERS)]
-    layers = [Layer(band, rotation if band.sees_from_near else None, False) for band in bands]
+    layers = [
+        Layer(heads, band, rotation if band.sees_from_near else None, False) for band in bands
+    ]
     planner = Planner(REQUESTS, 1, False, True, torch.device(device))
 
     def lap() -> tuple[float, float]:

@@ -25,7 +25,7 @@ def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
 
 def label_shares(panel: Any) -> None:
     """For a share against the length, on logarithmic axes."""
-    panel.set(xlabel="tokens so far", ylabel="the boosted text's share of the attention")
+    panel.set(xlabel="tokens so far", ylabel="the boosted text's share")
     low, high = panel.get_xlim()
     lengths = FuncFormatter(lambda x, _: f"{x:g}")
     panel.xaxis.set(

@@ -12,6 +12,7 @@ _SENTENCE_END = re.compile(
     r"(?<![.!?])[.!?]++[\"')*]*+\s+|\n"
 )
 _WIDE_END = re.compile("[\u3002\uff01\uff1f]+")  # of Chinese and Japanese
+_QUOTED_END = re.compile(r"[.!?]++[\"')*]++ +[a-z]")  # the sentence around it goes on
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
@@ -24,9 +25,8 @@ def sentences(text: str) -> list[str]:
 def sentence_ranges(text: str) -> Iterator[range]:
     """Where each lies, with its closing mark and any list mark, but without the white space."""
     unlisted = _LIST_MARK.sub(lambda mark: "-" * len(mark[0]), text)
-    ends = (
-        end.end() for pattern in (_SENTENCE_END, _WIDE_END) for end in pattern.finditer(unlisted)
-    )
+    found = (end for pattern in (_SENTENCE_END, _WIDE_END) for end in pattern.finditer(unlisted))
+    ends = (end.end() for end in found if not _QUOTED_END.match(unlisted, end.start()))
     for start, stop in itertools.pairwise(sorted({0, *ends, len(text)})):
         if re.search(r"\w", own := text[start:stop]):
             yield range(stop - len(own.lstrip()), start + len(own.rstrip()))

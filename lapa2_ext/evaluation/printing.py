@@ -27,4 +27,6 @@ def excerpt(text: str, most: int = 300) -> str:
     text = "".join(
         x for x in " ".join(text.split()) if not ("\0" <= x < " " or "\x7f" <= x <= "\x9f")
     )
-    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2].rsplit(' ', 1)[0]} [...] {text[-most // 2 :].split(' ', 1)[-1]}"

@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 FIGURES = (".png", ".svg", ".pdf")
 SUFFIXES = (".html", *FIGURES, ".json")
 
+_NEXT_TO_NOTHING = 0.5  # of a change in the reply's log-probability
+
 
 class ByLayer(NamedTuple):
     """Each layer's number is a mean over its heads, the part's tokens and the reply."""
@@ -82,9 +84,19 @@ class Explanation:
         logprob = f"The reply's log-probability is {self.logprob:.1f}"
         if self.steering == "none":
             return f"Nothing is steered. {logprob}."
-        return (
+        text = (
             f"Steering: {self.steering}. {logprob} with it, and {self.plain_logprob:.1f} without."
         )
+        if abs(self.logprob - self.plain_logprob) < _NEXT_TO_NOTHING:
+            text += " That is next to nothing; name one rule as a span, or raise the boost."
+        return text
+
+    @property
+    def replies(self) -> dict[str, str]:
+        """By their headings."""
+        if self.plain_reply is None:
+            return {"The reply": self.reply}
+        return {"Without steering": self.plain_reply, "With steering": self.reply}
 
     def __repr__(self) -> str:
         table = Table("role", "part", box=None, padding=(0, 1))
@@ -93,14 +105,8 @@ class Explanation:
         table.add_column("steering", max_width=22)
         for x in self.parts:
             figures = f"{x.plain_share:.1%}", f"{x.share:.1%}", f"{x.effect:+.1f}"
-            table.add_row(excerpt(x.role), excerpt(x.text, 80), *figures, x.steering)
-        replies = {"Without steering": self.plain_reply, "With steering": self.reply}
-        if self.plain_reply is None:
-            replies = {"The reply": self.reply}
-        lines = [
-            *(f"{name}: {excerpt(text or '', 600)}" for name, text in replies.items()),
-            self.summary,
-        ]
+            table.add_row(excerpt(x.role), excerpt(x.text, 150), *figures, x.steering)
+        lines = [*(f"{name}: {excerpt(x, 600)}" for name, x in self.replies.items()), self.summary]
         legend = (
             "The share is of the attention, as a mean over the reply. The effect is by how much "
             "the reply's log-probability falls when the part is hidden."

@@ -12,10 +12,7 @@ _MOST_LABELLED = 60  # tokens; those of a longer reply are numbered
 
 
 def draw(found: Explanation, path: Path) -> None:
-    replies = {"Without steering": found.plain_reply, "With steering": found.reply}
-    if found.plain_reply is None:
-        replies = {"The reply": found.reply}
-    lines = [f"{name}: {excerpt(text or '', 240)}" for name, text in replies.items()]
+    lines = [f"{name}: {excerpt(text, 240)}" for name, text in found.replies.items()]
     title = [x for line in (*lines, found.summary) for x in textwrap.wrap(line, 140)]
     heights = [0.22 * len(title), 1.6 + 0.42 * len(found.parts), *[3.2] * bool(found.decay)]
     with charts.drawing(path, 11, sum(heights)) as figure:
@@ -25,8 +22,8 @@ def draw(found: Explanation, path: Path) -> None:
         _draw_shares(shares, found)
         bars = effects.barh(range(len(found.parts)), [x.effect for x in found.parts], 0.6)
         effects.bar_label(bars, fmt="%+.1f", fontsize=8, padding=2)
-        effects.margins(x=0.45)
-        effects.set_title("effect on the reply's\nlog-probability", fontsize=9)
+        effects.margins(x=0.7)
+        effects.set_title("effect", fontsize=9)
         effects.tick_params(left=False, labelsize=8)
         if found.decay is not None:
             _draw_decay(bottom[0].subplots(), found.decay)

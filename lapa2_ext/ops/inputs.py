@@ -58,6 +58,28 @@ class Inputs(NamedTuple):
         return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
 
 
+class LayerTensors(NamedTuple):
+    """The inputs in which a model's layers differ, each with a last stride of 1."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor
+    gain: Tensor | None
+    span_q: Tensor | None
+    sinks: Tensor | None  # float32
+    gate_weights: Tensor | None  # contiguous
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+
+    @classmethod
+    def of(cls, x: Inputs) -> "LayerTensors":
+        gain, span_q = (None if part is None else dense_rows(part) for part in (x.gain, x.span_q))
+        sinks = None if x.sinks is None else x.sinks.float().contiguous()
+        others = sinks, contiguous(x.gate_weights), x.k_scale, x.v_scale
+        return cls(dense_rows(x.q), x.k, x.v, dense_rows(x.bias), gain, span_q, *others)
+
+
 # The compiled kernels are built for decoding: they read the cache again for every few queries.
 MAX_DECODE_QUERIES = 16
 FLOAT8 = torch.float8_e4m3fn
@@ -176,6 +198,10 @@ def as_int32(positions: Tensor | None) -> Tensor | None:
     if positions.dtype != torch.int32:
         positions = positions.clamp(-1, 2**31 - 1).int()
     return positions.contiguous()
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def dense_rows(tensor: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapa2_ext.ops.inputs import Inputs, as_int32, dense_rows, scale_for
+from lapa2_ext.ops.inputs import Inputs, LayerTensors, as_int32, contiguous, dense_rows, scale_for
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_Op = Callable[..., tuple[Tensor, Tensor]]
 _NVCC = "nvidia-cuda-nvcc nvidia-cuda-cccl"
 _REBUILD = "`pip install --force-reinstall --no-deps .` in a clone builds the faster kernel"
 
@@ -66,22 +67,31 @@ def obstacle(x: Inputs) -> str | None:
     return None
 
 
-def attend(
-    x: Inputs, op: Callable[..., tuple[Tensor, Tensor]] | None = None, out: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def attend(x: Inputs, op: _Op | None = None) -> tuple[Tensor, Tensor]:
     """Run the kernel, or an `op` with its schema. Only the small arguments are ever converted."""
-    arguments = [
-        *(dense_rows(x.q), x.k, x.v, as_int32(x.spans), dense_rows(x.bias)),
-        None if x.key_mask is None else dense_rows(x.key_mask),
-        as_int32(x.kv_len),
-        None if x.sinks is None else x.sinks.float().contiguous(),
+    return launcher(x, op)(LayerTensors.of(x), None)
+
+
+def launcher(
+    x: Inputs, op: _Op | None = None
+) -> Callable[[LayerTensors, Tensor | None], tuple[Tensor, Tensor]]:
+    """For the calls that differ from `x` only in those tensors. An `out` must be contiguous."""
+    run = op or torch.ops.lapa2_kernels.attend.default
+    spans, kv_len = as_int32(x.spans), as_int32(x.kv_len)
+    key_mask = None if x.key_mask is None else dense_rows(x.key_mask)
+    settings = (
         *(scale_for(x.q, x.scale), x.softcap or 0.0, x.return_share),
         *(as_int32(x.kv_start), as_int32(x.block_table)),
-        *(x.shared_prefix, x.shared_rows or x.q.shape[0]),
-    ]
-    for part in (x.floors, x.gate_weights, x.gate_inputs, x.gate_gains):
-        arguments.append(None if part is None else part.contiguous())
-    arguments.append(x.window or 0)
-    arguments += [None if part is None else dense_rows(part) for part in (x.gain, x.span_q)]
-    arguments.append(None if x.span_q_mask is None else x.span_q_mask.contiguous())
-    return (op or torch.ops.lapa2_kernels.attend.default)(*arguments, out)
+        *(x.shared_prefix, x.shared_rows or x.q.shape[0], contiguous(x.floors)),
+    )
+    gates, window = (contiguous(x.gate_inputs), contiguous(x.gate_gains)), x.window or 0
+    span_q_mask = contiguous(x.span_q_mask)
+
+    def launch(own: LayerTensors, out: Tensor | None) -> tuple[Tensor, Tensor]:
+        q, k, v, bias, gain, span_q, sinks, gate_weights, _, _ = own
+        return run(
+            q, k, v, spans, bias, key_mask, kv_len, sinks, *settings,
+            gate_weights, *gates, window, gain, span_q, span_q_mask, out,
+        )  # fmt: skip
+
+    return launch

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from lapa2_ext.ops import backends, kernels, triton_backend
-from lapa2_ext.ops.inputs import Inputs, check
+from lapa2_ext.ops.inputs import Inputs, LayerTensors, check
 
-# Writes the output to a tensor of q's shape, with any strides but the last. The inputs may differ
-# from those that it was prepared for only in the tensors that `triton_backend.Launch` names, and
-# not in their shapes, strides or dtypes.
-Prepared = Callable[[Inputs, Tensor], object]
+# Writes the output to a tensor of q's shape, with any strides but the last. The layer's tensors
+# must have the shapes, strides and dtypes of those that it was prepared for.
+Prepared = Callable[[LayerTensors, Tensor], object]
 
 
 def prepare(x: Inputs) -> Prepared:
@@ -20,8 +19,8 @@ def prepare(x: Inputs) -> Prepared:
     if kernel is triton_backend:
         return triton_backend.Launch(x)
     if kernel is kernels and x.q.shape[2] == 1:  # so the output is contiguous
-        return lambda x, out: kernels.attend(x, out=out)
+        return kernels.launcher(x)
     if isinstance(kernel, str) and x.q.is_cuda:
         raise RuntimeError(f"no kernel can serve on {x.q.device}: {kernel}")
     backend = backends.choose(x)
-    return lambda x, out: out.copy_(backend(x)[0])
+    return lambda own, out: out.copy_(backend(x._replace(**own._asdict()))[0])

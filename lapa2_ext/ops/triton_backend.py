@@ -17,7 +17,9 @@ from lapa2_ext.ops.inputs import (
     FLOAT8,
     LONG_SPLIT_KEYS,
     Inputs,
+    LayerTensors,
     as_int32,
+    contiguous,
     dense_rows,
     full_bias,
     scale_for,
@@ -88,12 +90,12 @@ def attend(x: Inputs) -> tuple[Tensor, Tensor]:
     share = new(*x.q.shape[:3], x.spans.shape[1] * x.return_share, dtype=torch.float32)
     if not (x.q.numel() and x.keys and len(x.spans)):
         return out.zero_(), share.zero_()
-    Launch(x)(x, out, share if share.numel() else None)
+    Launch(x)(LayerTensors.of(x), out, share if share.numel() else None)
     return out, share
 
 
 class Launch:
-    """The plan and the arguments of a call. `__call__` reads anew those in which layers differ."""
+    """The plan and the arguments of the calls that differ from `x` only in a layer's tensors."""
 
     def __init__(self, x: Inputs) -> None:
         chip, n, size = target(x.q.device), x.spans.shape[1], x.v.shape[3]
@@ -102,10 +104,12 @@ class Launch:
         plan = _plan(x, tiles["VECTORS"], chip.resident)
         passes = 1 + (0 if x.floors is None else x.floors.shape[2])
         self._grid, self._vectors = (plan.programs, x.k.shape[1], passes), x.q.shape[:3].numel()
-        self._merges = passes * plan.records > 1
-        self._floats = self._vectors * passes * plan.records * (2 + n + size) if self._merges else 1
+        floats = self._vectors * passes * plan.records * (2 + n + size)
+        self._floats = floats if passes * plan.records > 1 else 0  # of the records
+        self._new = torch.empty if x.query_start is None else torch.zeros
         self._for_both = {
             "floors": x.floors.contiguous() if x.floors is not None and passes > 1 else None,
+            "records": x.bias.new_empty(1, dtype=torch.float32),  # unused, but of the same type
             "record_count": plan.records,
             "queries": x.q.shape[2],
             "HEADS": x.q.shape[1],
@@ -115,40 +119,18 @@ class Launch:
         }
         self._for_attend = _operands(x) | plan.arguments | tiles | {"WIDEN": self._widens}
 
-    def __call__(self, x: Inputs, out: Tensor, share: Tensor | None = None) -> None:
+    def __call__(self, own: LayerTensors, out: Tensor, share: Tensor | None = None) -> None:
         kernels: Any = module()
-        q, span_q = dense_rows(x.q), None if x.span_q is None else dense_rows(x.span_q)
         wide = out.float() if self._widens else out
-        is_sparse = self._merges and x.query_start is not None
-        both = self._for_both | {
-            "out": wide,
-            "out_strides": wide.stride()[:3],
-            "share": share,
-            "sinks": None if x.sinks is None else x.sinks.float().contiguous(),
-            "records": (q.new_zeros if is_sparse else q.new_empty)(self._floats, dtype=torch.float),
-        }
-        with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
-            kernels.attend[self._grid](
-                **self._for_attend,
-                **both,
-                q=q,
-                k=x.k,
-                v=x.v,
-                span_q=span_q,
-                bias=dense_rows(x.bias),
-                gain=None if x.gain is None else dense_rows(x.gain),
-                gate_weights=_contiguous(x.gate_weights),
-                k_scale=x.k_scale,
-                v_scale=x.v_scale,
-            )
-            if self._merges:
-                kernels.merge[(self._vectors,)](**both)
+        both = {"out": wide, "out_strides": wide.stride()[:3], "share": share, **self._for_both}
+        if self._floats:  # not kept, since a captured graph needs memory of its own
+            both["records"] = self._new(self._floats, dtype=torch.float32, device=out.device)
+        with torch.cuda.device(out.device) if out.is_cuda else contextlib.nullcontext():
+            kernels.attend[self._grid](*own, **self._for_attend, **both)
+            if self._floats:
+                kernels.merge[(self._vectors,)](own.sinks, **both)
         if self._widens:
             out.copy_(wide)
-
-
-def _contiguous(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
 
 
 def _operands(x: Inputs) -> dict[str, Any]:
@@ -158,14 +140,14 @@ def _operands(x: Inputs) -> dict[str, Any]:
         **_span_strides("bias", x.bias),
         **_span_strides("gain", x.gain),
         **{name: as_int32(getattr(x, name)) for name in positions},
-        **{name: _contiguous(getattr(x, name)) for name in ("gate_inputs", "gate_gains")},
+        **{name: contiguous(getattr(x, name)) for name in ("gate_inputs", "gate_gains")},
         "q_strides": dense_rows(x.q).stride()[:3],
         "k_strides": x.k.stride()[:3],
         "v_strides": x.v.stride()[:3],
         "k_scale_stride": _step(x.k_scale),
         "v_scale_stride": _step(x.v_scale),
         "span_q_strides": None if x.span_q is None else dense_rows(x.span_q).stride()[:3],
-        "span_q_mask": _contiguous(x.span_q_mask),
+        "span_q_mask": contiguous(x.span_q_mask),
         "key_mask": mask,
         "mask_stride": 0 if mask is None else mask.stride(0),
         "rows": rows,

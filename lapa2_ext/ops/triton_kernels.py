@@ -136,12 +136,12 @@ def _store_results(
 
 @triton.jit(do_not_specialize=(*_VARYING, *_VARYING_IN_BOTH))
 def attend(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, spans: tl.tensor, bias: tl.tensor,
-    key_mask: tl.tensor, kv_start: tl.tensor, kv_len: tl.tensor, block_table: tl.tensor,
-    query_start: tl.tensor, floors: tl.tensor, gate_weights: tl.tensor, gate_inputs: tl.tensor,
-    gate_gains: tl.tensor, sinks: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor,
-    gain: tl.tensor, span_q: tl.tensor, span_q_mask: tl.tensor, k_scale: tl.tensor,
-    v_scale: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, gain: tl.tensor, span_q: tl.tensor,
+    sinks: tl.tensor, gate_weights: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
+    spans: tl.tensor, key_mask: tl.tensor, kv_start: tl.tensor, kv_len: tl.tensor,
+    block_table: tl.tensor, query_start: tl.tensor, floors: tl.tensor, gate_inputs: tl.tensor,
+    gate_gains: tl.tensor, span_q_mask: tl.tensor, out: tl.tensor, share: tl.tensor,
+    records: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     span_q_strides: tl.tuple, out_strides: tl.tuple, bias_row: tl.tensor, bias_head: tl.tensor,
     bias_query: tl.tensor, gain_row: tl.tensor, gain_head: tl.tensor, gain_query: tl.tensor,
     k_scale_stride: tl.tensor, v_scale_stride: tl.tensor,
@@ -335,7 +335,7 @@ def _merged(
 
 @triton.jit(do_not_specialize=_VARYING_IN_BOTH)
 def merge(
-    floors: tl.tensor, sinks: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor,
+    sinks: tl.tensor, floors: tl.tensor, out: tl.tensor, share: tl.tensor, records: tl.tensor,
     out_strides: tl.tuple, record_count: tl.tensor, queries: tl.tensor, HEADS: tl.constexpr,
     SPANS: tl.constexpr, VALUE_SIZE: tl.constexpr, FLOORS: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -44,17 +44,15 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
             device,
         )
         self._layers = _layers_of(names, config, device)
-        modules = config.compilation_config.static_forward_context
-        is_float8 = modules[names[0]].impl.is_float8
+        is_float8 = config.compilation_config.static_forward_context[names[0]].impl.is_float8
         kernel = backends.describe(device)
         if is_float8:
             kernel = f"{'Triton' if device.type == 'cuda' else 'PyTorch'}, since the cache is FP8"
         _log.info_once("lapa2 decodes with %s", kernel)
-        kinds = {(x.kind, modules[name].num_heads): x for name, x in self._layers.items()}
         shape = 1, spec.num_kv_heads, spec.block_size, 2 * spec.head_size
         cache = torch.zeros(shape, device=device, dtype=FLOAT8 if is_float8 else spec.dtype)
-        for (_, heads), layer in kinds.items():
-            self._planner.warm_up(layer, heads, config.model_config.dtype, *cache.chunk(2, dim=3))
+        for layer in {layer.kind: layer for layer in self._layers.values()}.values():
+            self._planner.warm_up(layer, config.model_config.dtype, *cache.chunk(2, dim=3))
 
     @classmethod
     def get_cudagraph_support(cls, config: Any, spec: Any) -> Any:
@@ -89,14 +87,15 @@ def _layers_of(names: list[str], config: Any, device: torch.device) -> dict[str,
         if heads is not None:
             weights = heads.weights[index].split(module.num_heads)[get_tensor_model_parallel_rank()]
         layers[name] = Layer(
+            module.num_heads,
             band,
             rotations.get(name) if band.sees_from_near else None,
             carries_tone(*depths.place_of(index)),
-            None if weights is None else weights.to(device),
+            None if weights is None else weights.to(device).contiguous(),
             module.impl.scale,
             module.impl.logits_soft_cap or None,
             module.impl.sliding_window[0] + 1 or None,
-            module.impl.sinks,
+            None if module.impl.sinks is None else module.impl.sinks.float().contiguous(),
             *(module._k_scale, module._v_scale) * module.impl.is_float8,
         )
     return layers

@@ -21,7 +21,6 @@ from lapa2_ext.serving.biases import MAX_FLOORS, MAX_SPANS
 from lapa2_ext.serving.steps import Layer, OpCall, Step
 
 _SPAN_COUNTS = (0, 4, MAX_SPANS)
-_BANDED = ("bias", "gain")
 _WARM_UP_KEYS = 1024  # enough for several splits, and so for the merge
 
 
@@ -91,7 +90,7 @@ class Planner:
             by_token = table.index_select(0, owner)
         length, floors = (positions[:, None] + 1).float(), MAX_FLOORS * bool(has_floor.any())
         own = formula.op_arguments(by_token, length, floors, self._has_heads and n > 0, n > 0)
-        own |= {name: own[name].transpose(0, 1) for name in _BANDED if n}
+        own |= {name: own[name].transpose(0, 1) for name in ("bias", "gain") if n}
         own["spans"] = table[..., : Column.STOP + 1].int()
         if stays or rows[..., Column.DISTANCE].any():
             own["span_q_mask"] = table[..., Column.DISTANCE] > 0
@@ -107,9 +106,11 @@ class Planner:
                 if name != "floors" or has_floor[some].any():
                     others[name] = x[their.start : their.stop].view(*form, *x.shape[1:])
             others |= {name: x[some] for name, x in by_request.items()}
-            banded = {name: others.pop(name).unbind(2) for name in _BANDED if n}
-            by_band = [others | {name: x[band] for name, x in banded.items()} for band in Band]
-            return OpCall(their.start, *form, by_band)
+            bias, gain = others.pop("bias"), others.pop("gain", None)
+            by_band: list[tuple[Tensor, Tensor | None]] = [(bias, None)] * len(Band)
+            if gain is not None:
+                by_band = [*zip(bias.unbind(2), gain.unbind(2), strict=True)]
+            return OpCall(their.start, *form, others, by_band)
 
         calls = [call(slice(decoding), range(decoding * queries), decoding)] if decoding else []
         for first, stop in _packed_parts(decoding, has_floor):
@@ -118,7 +119,7 @@ class Planner:
                 calls.append(call(slice(first, stop), their, 1, query_start=packed))
         return Step(calls, distance if "span_q_mask" in by_request else None)
 
-    def warm_up(self, layer: Layer, heads: int, dtype: torch.dtype, k: Tensor, v: Tensor) -> None:
+    def warm_up(self, layer: Layer, dtype: torch.dtype, k: Tensor, v: Tensor) -> None:
         """Runs a step of each form, which checks and compiles the kernels. It raises if none can
         serve. `k` and `v` need only one block."""
         table = torch.zeros(2, -(-_WARM_UP_KEYS // k.shape[2]), dtype=torch.int32)
@@ -130,7 +131,7 @@ class Planner:
             starts, tokens = np.cumsum([0, *counts], dtype=np.int32), int(counts.sum())
             tensors = torch.arange(tokens), *map(torch.from_numpy, (starts, counts)), table
             step = self.plan(rows, starts, int(counts[1]), *(x.to(k.device) for x in tensors))
-            q = k.new_zeros(tokens, heads, k.shape[3], dtype=dtype)
+            q = k.new_zeros(tokens, layer.heads, k.shape[3], dtype=dtype)
             step.attend(q, k, v, torch.empty_like(q), layer)
 
 

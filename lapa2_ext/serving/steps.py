@@ -1,19 +1,22 @@
 """One step of a continuous batch, as each layer runs it."""
 
+import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from lapa2_ext.attention.rotation import Rewind, Rotation
 from lapa2_ext.control.rule_gain import Band
-from lapa2_ext.ops.inputs import Inputs
+from lapa2_ext.ops.inputs import Inputs, LayerTensors
 from lapa2_ext.ops.prepared import Prepared, prepare
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True)
+class Layer:
     """The fields from `gate_weights` on are arguments of the op."""
 
+    heads: int
     band: Band
     rotation: Rotation | None  # if it sees a rule from nearer
     has_floors: bool
@@ -21,15 +24,15 @@ class Layer(NamedTuple):
     scale: float | None = None
     softcap: float | None = None
     window: int | None = None
-    sinks: Tensor | None = None
+    sinks: Tensor | None = None  # float32
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
 
-    @property
+    @functools.cached_property
     def kind(self) -> tuple[object, ...]:
         """Layers of one kind can share a prepared call."""
         flags = self.rotation is None, self.has_floors, self.sinks is None
-        return *flags, self.scale, self.softcap, self.window
+        return self.heads, *flags, self.scale, self.softcap, self.window
 
 
 @dataclass(frozen=True)
@@ -39,35 +42,33 @@ class OpCall:
     first_token: int
     slabs: int  # its requests if they decode; 1 if their queries are packed
     queries: int  # of a slab
-    by_band: list[dict[str, Tensor]]  # the op's arguments
+    arguments: dict[str, Tensor]  # of the op, but for the next
+    by_band: list[tuple[Tensor, Tensor | None]]  # the bias and the gain
     prepared: dict[object, Prepared] = field(default_factory=dict)
 
     def attend(
         self, q: Tensor, near_q: Tensor | None, k: Tensor, v: Tensor, out: Tensor, layer: Layer
     ) -> None:
-        own: dict[str, Any] = self.by_band[layer.band].copy()
-        if not layer.has_floors:
-            own.pop("floors", None)
-        if near_q is None:
-            own.pop("span_q_mask", None)
-        else:
-            own["span_q"] = self._part_of(near_q)
-        if "gate_gains" in own:
-            own["gate_weights"] = layer.gate_weights
-        x = Inputs(
-            *(self._part_of(q), k, v),
-            **own,
-            scale=layer.scale,
-            softcap=layer.softcap,
-            window=layer.window,
-            sinks=layer.sinks,
-            k_scale=layer.k_scale,
-            v_scale=layer.v_scale,
+        own = LayerTensors(
+            *(self._part_of(q), k, v, *self.by_band[layer.band]),
+            None if near_q is None else self._part_of(near_q),
+            layer.sinks,
+            layer.gate_weights if "gate_gains" in self.arguments else None,
+            layer.k_scale,
+            layer.v_scale,
         )
-        key = layer.kind, q.shape, q.stride(), k.shape, k.stride(), k.dtype
+        key = layer.kind, q.stride(), k.stride()
         if (launch := self.prepared.get(key)) is None:
-            launch = self.prepared[key] = prepare(x)
-        launch(x, self._part_of(out))
+            launch = self.prepared[key] = prepare(self._inputs(own, layer))
+        launch(own, self._part_of(out))
+
+    def _inputs(self, own: LayerTensors, layer: Layer) -> Inputs:
+        arguments: dict[str, Any] = self.arguments | own._asdict()
+        if not layer.has_floors:
+            arguments.pop("floors", None)
+        if own.span_q is None:
+            arguments.pop("span_q_mask", None)
+        return Inputs(**arguments, scale=layer.scale, softcap=layer.softcap, window=layer.window)
 
     def _part_of(self, x: Tensor) -> Tensor:
         """From the step's [tokens, heads, size] to the op's [slabs, heads, queries, size]."""
@@ -93,6 +94,7 @@ class Step:
         if rotation is not None and self.distance is not None:
             if rotation not in self.rewinds:
                 self.rewinds[rotation] = rotation.back(self.distance)
-            near_q = self.rewinds[rotation](q[: self.distance.shape[0]])
+            tokens = self.distance.shape[0]
+            near_q = self.rewinds[rotation](q if q.shape[0] == tokens else q[:tokens])
         for call in self.calls:
             call.attend(q, near_q, k, v, out, layer)

@@ -122,8 +122,8 @@ def test_a_character_of_several_tokens_is_shown_once():
 
 
 def test_sentences():
-    text = 'Ask Dr. Li.  Say "Hi!" Then go.\r\n\r\n1. One. Two\n---\n* 3.5 m'
-    expected = ["Ask Dr. Li.", 'Say "Hi!"', "Then go.", "1. One.", "Two", "* 3.5 m"]
+    text = 'Ask Dr. Li.  Say "Hi!" Say "Ho." twice.\r\n\r\n1. One. Two\n---\n* 3.5 m'
+    expected = ["Ask Dr. Li.", 'Say "Hi!"', 'Say "Ho." twice.', "1. One.", "Two", "* 3.5 m"]
     assert [text[x.start : x.stop] for x in sentence_ranges(text)] == expected
 
 

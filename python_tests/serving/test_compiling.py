@@ -44,12 +44,12 @@ def count_variants(has_heads, cache_dtype):
     k, v = torch.zeros(7, 2, 16, 128, dtype=cache_dtype).chunk(2, dim=3)
     scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones(())) if k.itemsize == 1 else {}
     layers = [
-        Layer(Band.LOWER, rotation_on("cpu"), False, HEADS.weights[0], **scales),
-        Layer(Band.MIDDLE, rotation_on("cpu"), True, HEADS.weights[0], window=64, **scales),
-        Layer(Band.UPPER, None, False, HEADS.weights[0], **scales),
+        Layer(4, Band.LOWER, rotation_on("cpu"), False, HEADS.weights[0], **scales),
+        Layer(4, Band.MIDDLE, rotation_on("cpu"), True, HEADS.weights[0], window=64, **scales),
+        Layer(4, Band.UPPER, None, False, HEADS.weights[0], **scales),
     ]
     for layer in layers:
-        planner.warm_up(layer, 4, torch.bfloat16, k[:1], v[:1])
+        planner.warm_up(layer, torch.bfloat16, k[:1], v[:1])
     ready = len(variants)
     for step, tokens in traffic(planner, 600):
         q = torch.zeros(tokens, 8, 64, dtype=torch.bfloat16)[:, :4]  # as split from k and v

@@ -51,7 +51,7 @@ class Batch:
 
     def attend(self, parts):
         for band in (Band.LOWER, Band.MIDDLE):  # the second reuses what the first has prepared
-            layer = Layer(band, self.rotation, True, self.weights)
+            layer = Layer(4, band, self.rotation, True, self.weights)
             parts.attend(self.q * band, self.k, self.v, self.out, layer)
         return self.out
 
@@ -97,7 +97,7 @@ def test_requests_that_decode_beside_those_that_prefill(device, counts, last, ke
 )
 def test_only_the_calls_with_a_floor_pay_for_it(order, floored):
     calls = Batch("cpu", 92).plan(order, [50, 90, 36, 41], [1, 30, 20, 41]).calls
-    assert [x.queries for x in calls if "floors" in x.by_band[0]] == floored
+    assert [x.queries for x in calls if "floors" in x.arguments] == floored
 
 
 @pytest.mark.parametrize("queries", [1, 3])

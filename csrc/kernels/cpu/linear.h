@@ -96,7 +96,7 @@ void by_outputs(const Linear& p, int begin, int end, Totals& totals) {
 template <class T>
 void by_inputs(const Linear& p, int begin, int end, Totals& totals) {
   constexpr int kBand = 6, kAcross = kRegisters / 8, kOutputs = kAcross * kWidth;
-  constexpr int kDepth = 32, kStep = 4;
+  constexpr int kDepth = 32, kStep = 8;
   const T* const matrix = static_cast<const T*>(p.weight);
   const int pace = Prefetcher<T>::pace(kOutputs * kStep, ceil_div(p.rows, kBand));
   float x[kMaxLinearRows][kDepth];
@@ -130,7 +130,7 @@ void by_inputs(const Linear& p, int begin, int end, Totals& totals) {
         for (int i = 0; i < kRows * kAcross; ++i) sums[i] = load(total(i));
         for (int step = 0; step < kDepth; step += kStep) {
           ahead.advance(pace);
-#pragma GCC unroll 1
+#pragma GCC unroll 2
           for (int k = step; k < step + kStep; ++k) {
 #pragma GCC unroll 24
             for (int i = 0; i < kRows * kAcross; ++i) {
