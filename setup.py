@@ -18,9 +18,13 @@ IS_REQUIRED = os.environ.get("LAPA2_REQUIRE_KERNELS") == "1"
 
 
 class CMakeBuild(build_ext):
+    def run(self) -> None:
+        for ext in self.extensions:  # an earlier build must not stand in for one that fails
+            Path(self.get_ext_fullpath(ext.name)).unlink(missing_ok=True)
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
-        target.unlink(missing_ok=True)  # an earlier build must not stand in for one that fails
         attempts = [[]] if IS_REQUIRED else [[], ["-DLAPA2_CUDA=OFF"]]
         for options in attempts:
             try:

@@ -122,7 +122,7 @@ def compare(
     schedules = {"floor": floor, "alpha": alpha, "bias": bias}
     settings = _combinations(schedules, {"boost": boost}, {"guidance": guidance})
     named = {
-        _name(x, has_checks) or runs.DEFAULT: x
+        _name(x, has_checks) or runs.name_of_unchanged(shared): x
         for x in settings or usual_settings(has_checks, bool(heads))
     }
     tried = {name: cases_under(x) for name, x in named.items()}

@@ -1,6 +1,5 @@
 """`lapa2 explain`."""
 
-import contextlib
 import itertools
 import sys
 from pathlib import Path
@@ -10,10 +9,10 @@ from typer import Option
 
 from lapa2_ext.cli import flags, inputs
 from lapa2_ext.jobs.method_flags import MethodFlags
-from lapa2_ext.records.columns import Columns
+from lapa2_ext.records.columns import Columns, MissingColumnError
 from lapa2_ext.records.outputs import require_writable
 from lapa2_ext.records.reader import Format
-from lapa2_ext.records.source import Record, blaming
+from lapa2_ext.records.source import Record, Source, blaming
 
 
 def explain(
@@ -93,14 +92,15 @@ def _record(
     encoding: str | None,
 ) -> Record:
     """One of the rows that `lapa2 generate` takes, or a file whose rows are one chat's messages."""
+    file = None if path is None else Source(path, encoding)  # a pipe can be read only once
     try:
-        records = inputs.prompt_records(flags.listed(prompt), path, column, form, encoding, "reply")
-    except ValueError:
-        with contextlib.suppress(ValueError):
-            if path is not None and prompt is None:
-                rows = inputs.read(path, Columns({"role": "role"}, ["content"]), form, encoding)
-                return Record({"messages": [x.fields for x in rows]}, str(path))
-        raise
+        records = inputs.prompt_records(flags.listed(prompt), file, column, form, encoding, "reply")
+    except ValueError as error:
+        cause = error.__cause__
+        if not (file and isinstance(cause, MissingColumnError) and "role" in cause.present):
+            raise
+        rows = inputs.read(file, Columns({"role": "role"}, ["content"]), form, encoding)
+        return Record({"messages": [x.fields for x in rows]}, file.name)
     if (row or 1) > len(records):
         raise ValueError(f"there is no row {row}: the input has {len(records)}")
     if row is None and len(records) > 1:

@@ -12,7 +12,7 @@ from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import ROW_SETTINGS, Columns, plain
 from lapa2_ext.records.outputs import Input, require_writable
 from lapa2_ext.records.reader import Format, Records
-from lapa2_ext.records.source import STANDARD_INPUT, Record
+from lapa2_ext.records.source import STANDARD_INPUT, Record, Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -27,7 +27,11 @@ def report(kind: str, message: object) -> None:
 
 
 def read(
-    path: Path, columns: Columns, form: Format | None, encoding: str | None, whole: bool = False
+    path: Path | Source,
+    columns: Columns,
+    form: Format | None,
+    encoding: str | None,
+    whole: bool = False,
 ) -> Records:
     if path == STANDARD_INPUT and processes.count() > 1:
         raise ValueError("several processes cannot share standard input; give a file")
@@ -36,7 +40,7 @@ def read(
 
 def prompt_records(
     prompts: list[str] | None,
-    path: Path | None,
+    path: Path | Source | None,
     column: str,
     form: Format | None,
     encoding: str | None,

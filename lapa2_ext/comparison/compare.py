@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.comparison.cases import Case
 from lapa2_ext.comparison.report import Comparison
-from lapa2_ext.comparison.runs import DEFAULT, PLAIN, REPEATED, Runner, options_for
+from lapa2_ext.comparison.runs import PLAIN, REPEATED, Runner, name_of_unchanged, options_for
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages, checked_messages
 from lapa2_ext.control.schedules import Schedule
@@ -64,7 +64,6 @@ def compare(
             name: shared.pop(name) for name in ("schedule", "alpha") if name in shared
         }
         settings = [own] if own else usual_settings(any(by_row), "heads" in shared)
-    named = _by_name(settings)
 
     def cases_under(setting: Mapping[str, Any]) -> list[Case]:
         own = shared | dict(setting)
@@ -72,7 +71,8 @@ def compare(
         cases = map(Case, listed, Steering.for_rows(len(listed), **own), by_row)
         return [case.after_drift() if drift else case for case in cases]
 
-    cases, tried = cases_under({}), {name: cases_under(x) for name, x in named.items()}
+    cases = cases_under({})
+    tried = {x: cases_under(y) for x, y in _by_name(settings, name_of_unchanged(cases)).items()}
     options = options_for(cases, max_new_tokens, samples) | options
     engine = Engine(model, tokenizer, options, shared.get("method"), layers)
     return Comparison(Runner(engine, batch_size, seed, evaluation).run(cases, tried), bool(drift))
@@ -102,7 +102,9 @@ def _checks_by_row(given: Any, rows: int) -> list[list[Check]]:
     return [distinct(checks_from(own)) for own in given]
 
 
-def _by_name(settings: Sequence[Setting] | Mapping[str, Setting]) -> dict[str, Mapping[str, Any]]:
+def _by_name(
+    settings: Sequence[Setting] | Mapping[str, Setting], unchanged: str
+) -> dict[str, Mapping[str, Any]]:
     named: dict[str, Mapping[str, Any]] = {}
     pairs = settings.items() if isinstance(settings, Mapping) else (("", x) for x in settings)
     for number, (name, setting) in enumerate(pairs, start=1):
@@ -113,7 +115,7 @@ def _by_name(settings: Sequence[Setting] | Mapping[str, Setting]) -> dict[str, M
             "method"
         }:
             raise ValueError(f"a setting cannot hold {min(fixed)}; give it to compare itself")
-        name = name or ", ".join(_written(*pair) for pair in setting.items()) or DEFAULT
+        name = name or ", ".join(_written(*pair) for pair in setting.items()) or unchanged
         named[f"{name} ({number})" if name in (*named, PLAIN, REPEATED) else name] = setting
     if not named:
         raise ValueError("settings is empty; leave it out to try the usual ones")

@@ -59,6 +59,15 @@ class Run:
         return sum(results), len(results)
 
 
+def name_of_unchanged(cases: Sequence[Case]) -> str:
+    """Of the setting that changes nothing. "The default" is that for rules alone."""
+    steering = cases[0].steering
+    if steering.heads is not None:
+        return "calibrated heads"
+    schedule = steering.schedule_for(steering.has_rule(cases[0].prompt))
+    return DEFAULT if schedule.has_gain else type(schedule).__name__
+
+
 def options_for(cases: Sequence[Case], max_new_tokens: int, samples: int | None) -> dict[str, Any]:
     """Checks need replies that end by themselves, and curves need 16 texts of one length."""
     options = {"max_new_tokens": max_new_tokens, "do_sample": True}

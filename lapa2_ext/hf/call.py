@@ -48,6 +48,7 @@ class GenerateCall:
         self._fading = Fading(model, table)
         self._last: tuple[ForwardContext, int] | None = None
         self._base, self._is_tuned = base, False
+        self._has_beams = (models.generation_setting(model, options, "num_beams") or 1) > 1
         self.tuning = contextlib.ExitStack()  # to be closed when the call ends
 
     def context(self, sequence: Tensor, inputs: dict[str, Any]) -> ForwardContext:
@@ -85,7 +86,8 @@ class GenerateCall:
 
     def _tune(self, cache: object) -> None:
         self._is_tuned = True
-        self.tuning.enter_context(preallocated(cache))
+        if not self._has_beams:  # they copy the cache at each step, and a buffer would double it
+            self.tuning.enter_context(preallocated(cache))
         self.tuning.enter_context(thin_products(self._base))
 
     def check_last_pass(self) -> None:

@@ -1,4 +1,4 @@
-"""Soft prefixes on disk: our own files, and PEFT's adapters. docs/training.md has the format."""
+"""Soft prefixes on disk: our own files, and PEFT's adapters. docs/prefixes.md has the format."""
 
 import json
 import os

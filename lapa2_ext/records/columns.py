@@ -12,6 +12,15 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
+class MissingColumnError(ValueError):
+    def __init__(self, wanted: str, our_name: str, names: Sequence[str]) -> None:
+        others = ", ".join(map(repr, names[:20])) or "nothing"
+        super().__init__(
+            f"there is no {wanted!r}, only {others}; --{our_name}-column chooses another"
+        )
+        self.present = set(map(plain, names))
+
+
 @dataclass(frozen=True)
 class Columns:
     required: Mapping[str, str]  # from our name to the file's
@@ -45,10 +54,7 @@ class Columns:
             if alike:
                 ours[wanted if wanted in alike else alike[0]] = our_name
             elif our_name in self.required and (not self.stand_in or self.missing(names)):
-                others = ", ".join(map(repr, names[:20])) or "nothing"
-                raise ValueError(
-                    f"there is no {wanted!r}, only {others}; --{our_name}-column chooses another"
-                )
+                raise MissingColumnError(wanted, our_name, names)
         for name in [name for name in names if name in ours.values() and name not in ours]:
             free = name
             while free in names or free in ours.values():

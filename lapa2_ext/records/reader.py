@@ -1,4 +1,4 @@
-"""The one reader of users' files. docs/files.md says what it takes."""
+"""The one reader of users' files. docs/cli.md says what it takes."""
 
 import io
 import re
@@ -30,14 +30,15 @@ class Records:
 
     def __init__(
         self,
-        path: Path,
+        file: Path | Source,
         columns: Columns,
         form: Format | None = None,
         whole: bool = False,
         encoding: str | None = None,
     ) -> None:
-        self._source, self._columns, self._whole = Source(path, encoding), columns, whole
-        self.format = form or self._guess_format(path.suffix.lower())
+        self._source = file if isinstance(file, Source) else Source(file, encoding)
+        self._columns, self._whole = columns, whole
+        self.format = form or self._guess_format(Path(self._source.name).suffix.lower())
         self._count = sum(1 for _ in self)
         if not self._count:
             raise ValueError(f"{self._source.name} holds no records")

@@ -1,4 +1,4 @@
-"""Results as bytes, in JSON Lines or as a table. docs/files.md describes them."""
+"""Results as bytes, in JSON Lines or as a table. docs/cli.md describes them."""
 
 import codecs
 import csv

@@ -95,7 +95,7 @@ def _layers_of(names: list[str], config: Any, device: torch.device) -> dict[str,
             module.impl.scale,
             module.impl.logits_soft_cap or None,
             module.impl.sliding_window[0] + 1 or None,
-            None if module.impl.sinks is None else module.impl.sinks.float().contiguous(),
+            module.impl.sinks,
             *(module._k_scale, module._v_scale) * module.impl.is_float8,
         )
     return layers

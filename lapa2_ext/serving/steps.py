@@ -24,7 +24,7 @@ class Layer:
     scale: float | None = None
     softcap: float | None = None
     window: int | None = None
-    sinks: Tensor | None = None  # float32
+    sinks: Tensor | None = None  # the model's own parameter, which an update of the weights changes
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
 
@@ -52,7 +52,7 @@ class OpCall:
         own = LayerTensors(
             *(self._part_of(q), k, v, *self.by_band[layer.band]),
             None if near_q is None else self._part_of(near_q),
-            layer.sinks,
+            None if layer.sinks is None else layer.sinks.float(),
             layer.gate_weights if "gate_gains" in self.arguments else None,
             layer.k_scale,
             layer.v_scale,

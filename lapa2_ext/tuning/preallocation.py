@@ -1,7 +1,7 @@
 """Lets a `DynamicCache` append in place. By itself, it copies all that it holds at each step."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def preallocated(cache: Any) -> Iterator[None]:
         for layer in cache.layers if type(cache) is DynamicCache and not cache.offloading else ():
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.get_seq_length():
                 stack.callback(_drop_room, layer)
-                stack.enter_context(overrides.Override(_update_of(layer)).on(layer, "update"))
+                stack.enter_context(overrides.Override(_Update(layer)).on(layer, "update"))
         yield
 
 
@@ -30,7 +30,7 @@ class _Buffer:
     _storage: Tensor | None = None
 
     def appended(self, held: Tensor, new: Tensor) -> Tensor:
-        """As `torch.cat`. Beam search replaces `held`, and a window or a failed draft cuts it."""
+        """As `torch.cat`. A callback may replace `held`, and a window or a failed draft cuts it."""
         storage, count, added = self._storage, held.shape[2], new.shape[2]
         first = held.storage_offset() // max(held.stride(2), 1)
         if (
@@ -51,15 +51,21 @@ def _lies_in(storage: Tensor, view: Tensor) -> bool:
     return is_alike and view.untyped_storage().data_ptr() == storage.data_ptr()
 
 
-def _update_of(layer: DynamicLayer) -> Callable[..., tuple[Tensor, Tensor]]:
-    stock, buffers = layer.update, (_Buffer(), _Buffer())
+class _Update:
+    """It is no closure, so that a deep copy of the cache appends to itself."""
 
-    def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not layer.is_initialized or keys.dim() != 4 or keys.dtype != layer.keys.dtype:
-            return stock(keys, values, *args, **kwargs)
+    def __init__(self, layer: DynamicLayer) -> None:
+        self._layer, self._stock = layer, layer.update
+        self._keys, self._values = _Buffer(), _Buffer()
+
+    def __call__(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        layer = self._layer
+        fits = layer.is_initialized and keys.dim() == 4 and keys.dtype == layer.keys.dtype
+        if torch.compiler.is_compiling() or not fits:
+            return self._stock(keys, values, *args, **kwargs)
         added = keys.shape[2]
-        layer.keys = keys = buffers[0].appended(layer.keys, keys)
-        layer.values = values = buffers[1].appended(layer.values, values)
+        layer.keys = keys = self._keys.appended(layer.keys, keys)
+        layer.values = values = self._values.appended(layer.values, values)
         if not layer.is_sliding:
             return keys, values
         layer.cumulative_length += added
@@ -67,8 +73,6 @@ def _update_of(layer: DynamicLayer) -> Callable[..., tuple[Tensor, Tensor]]:
         if not getattr(layer, "record_past", False):
             layer.keys, layer.values = keys[:, :, first:], values[:, :, first:]
         return keys[:, :, first - added :], values[:, :, first - added :]
-
-    return update
 
 
 def _drop_room(layer: DynamicLayer) -> None:

@@ -1,6 +1,8 @@
 """`lapa2 explain`."""
 
 import json
+import os
+import sys
 
 import pytest
 from support.chats import chat, chat_model, letter_tokenizer
@@ -32,6 +34,21 @@ def test_it_equals_the_call(lapa2, tmp_path, file):
     assert (code, out) == (0, f"{explain(MODEL, TOKENIZER, CHAT, boost=2, max_new_tokens=5)}\n")
     assert "explaining" in err and "Cd." in (tmp_path / "why.html").read_text()
     assert "--overwrite" in lapa2(*command)[2]
+
+
+def test_a_chat_may_come_through_a_pipe(lapa2, monkeypatch):
+    reader, writer = os.pipe()
+    os.write(writer, FILES["a message a line"].encode())
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        out = lapa2(*COMMAND, "--input", "-")[1]
+    assert out == f"{explain(MODEL, TOKENIZER, CHAT, max_new_tokens=5)}\n"
+
+
+def test_a_broken_message_is_named(lapa2, tmp_path):
+    (tmp_path / "chat.jsonl").write_text(FILES["a message a line"][:-3])
+    assert "chat.jsonl, line 4: " in lapa2(*COMMAND, "--input", "chat.jsonl")[2]
 
 
 def test_a_row_may_bring_its_reply(lapa2, tmp_path):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 import zipfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+BUILT = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "python_tests")
 USE = """
 import torch, lapa2_ext
 from lapa2_ext.cli.main import main
@@ -50,10 +52,18 @@ def test_the_nvcc_from_pip_is_found(tmp_path):
     assert nvcc in configure(tmp_path, f"-DPython_EXECUTABLE={tmp_path}/env/bin/python")
 
 
+def test_a_failed_build_leaves_no_older_extension_in_use(tmp_path):
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=BUILT)
+    (older := source / f"lapa2_ext/_C{sysconfig.get_config_var('EXT_SUFFIX')}").touch()
+    settings = {"CXX": str(tmp_path / "missing"), "LAPA2_REQUIRE_KERNELS": "0"}
+    command = [sys.executable, "setup.py", "build_ext", "--inplace"]
+    subprocess.run(command, env=os.environ | settings, cwd=source, check=True)
+    assert not older.exists()
+
+
 @pytest.mark.parametrize("is_required", ["0", "1"])
 def test_without_a_compiler(tmp_path, is_required):
-    kept = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "python_tests")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=kept)
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=BUILT)
     settings = {"CXX": str(tmp_path / "missing"), "LAPA2_REQUIRE_KERNELS": is_required}
     command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
     built = subprocess.run(command, env=os.environ | settings, capture_output=True)
