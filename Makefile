@@ -27,9 +27,9 @@ serve-demo: $(VLLM)/.installed
 	$(VLLM)/bin/python -m lapa2_ext serve HuggingFaceTB/SmolLM2-135M-Instruct --port $(PORT) \
 	  --dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --kv-cache-memory-bytes 1G
 
-# vLLM's tests use about one core, so they run beside the C++ ones.
-test: lint
-	$(MAKE) --jobs 2 --output-sync ctest test-vllm
+# The set-up and vLLM's tests use about one core, so the other jobs run beside them.
+test:
+	$(MAKE) --jobs 2 --output-sync test-vllm ctest lint
 	$(MAKE) pytest wheel
 
 lint: $(VENV)/.tools
@@ -40,7 +40,7 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 
 # The extension has the kernels for each generation of cards, so the tests' programs need only one.
-ctest: $(VENV)/.tools
+ctest: $(VENV)/.created
 	$(BIN)/cmake -S . -B build/tests -G Ninja -DCMAKE_CUDA_ARCHITECTURES=$(if $(HAS_GPU),native,90-real)
 	$(BIN)/cmake --build build/tests
 	$(BIN)/ctest --test-dir build/tests --parallel 2 --output-on-failure

@@ -37,6 +37,7 @@ class Work(TorchDispatchMode):
 def test_the_logits_and_the_cache_are_those_of_the_stock_loop(family, search):
     window = {"sliding_window": 16} if family == "gemma2" else {}
     model = tiny(family, max_position_embeddings=256, **window)
+    model.set_attn_implementation("eager")  # an older transformers' SDPA leaves out soft-capping
     options = {"max_new_tokens": 90, "min_new_tokens": 90, "do_sample": False, **SEARCHES[search]}
     options |= {"return_dict_in_generate": True, "output_logits": True}
     ours, stock = (x.generate(IDS, **options) for x in (steered(model, spans=SPANS), model))
