@@ -18,7 +18,7 @@ from lapa2_ext.engine.sampling import Sampler
 from lapa2_ext.hf import models, patches
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import Fading, layer_windows
-from lapa2_ext.tuning.thin_products import thin_products
+from lapa2_ext.tuning.products import tuned_products
 
 _STEPS_BETWEEN_WAITS = 8  # how far the host runs ahead of an accelerator
 
@@ -46,11 +46,10 @@ def decode(
     fading = Fading(model, batch.table)
     if streamer is not None:
         streamer.put(config.prompts.cpu())
-    with patches.our_attention(model), contextlib.ExitStack() as stack:
+    with patches.our_attention(model), tuned_products(model), contextlib.ExitStack() as stack:
         runner, logits = _prefilled(model, batch, samples, config.new_tokens)
         ids = torch.nn.functional.pad(config.prompts, (0, config.new_tokens))
         stack.enter_context(patches.tuned_for_decoding(model))
-        stack.enter_context(thin_products(model))
         step = _fastest_step(model, runner, options)
         for count in range(1, config.new_tokens + 1):
             so_far = ids[:, : width + count - 1]

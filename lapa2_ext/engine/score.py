@@ -28,6 +28,7 @@ from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.soft import Placed, planting_cache
 from lapa2_ext.hf.windows import Fading
 from lapa2_ext.prompts.requests import Request
+from lapa2_ext.tuning.products import tuned_products
 
 _BATCH_TOKENS = 2048  # by default. Each may have a row of logits
 _BLOCK = 16  # rows of logits whose softmax is held at a time
@@ -140,7 +141,7 @@ def forced_logits(
     if cache is not None:
         inputs |= {models.CACHE: cache, "use_cache": True}
 
-    with contextlib.ExitStack() as stack:
+    with tuned_products(model), contextlib.ExitStack() as stack:
         if any(request.spans for request in requests):
             real = ids.new_ones(len(ids), virtual + width, dtype=torch.bool)
             lengths = [virtual + length for length in prompt_lengths]

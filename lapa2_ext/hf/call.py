@@ -24,7 +24,7 @@ from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import Fading, layer_windows
 from lapa2_ext.ops.inputs import MAX_DECODE_QUERIES
 from lapa2_ext.tuning.preallocation import preallocated
-from lapa2_ext.tuning.thin_products import thin_products
+from lapa2_ext.tuning.products import tuned_products
 
 
 class GenerateCall:
@@ -47,8 +47,9 @@ class GenerateCall:
         self._narrowest = min(filter(None, layer_windows(model).values()), default=None)
         self._fading = Fading(model, table)
         self._last: tuple[ForwardContext, int] | None = None
-        self._base, self._is_tuned = base, False
-        self._has_beams = (models.generation_setting(model, options, "num_beams") or 1) > 1
+        self._base = base
+        # Beams copy the cache at each step, so a buffer would only double it.
+        self._wants_room = (models.generation_setting(model, options, "num_beams") or 1) == 1
         self.tuning = contextlib.ExitStack()  # to be closed when the call ends
 
     def context(self, sequence: Tensor, inputs: dict[str, Any]) -> ForwardContext:
@@ -71,8 +72,8 @@ class GenerateCall:
         one_mask = queries == 1 or self._narrowest is None or end <= self._narrowest
         decoding = one_mask and queries <= min(generated, MAX_DECODE_QUERIES)
         decoding &= bool(self._table.schedules)
-        if decoding and not (self._is_tuned or self._may_compile):
-            self._tune(inputs.get(models.CACHE))
+        if self._table.schedules and not self._may_compile:
+            self._tune(inputs.get(models.CACHE) if decoding else None)
         metadata = self._table.metadata(
             self._table.slots.new_full((rows,), end),
             queries,
@@ -85,10 +86,11 @@ class GenerateCall:
         return self._last[0]
 
     def _tune(self, cache: object) -> None:
-        self._is_tuned = True
-        if not self._has_beams:  # they copy the cache at each step, and a buffer would double it
+        if self._last is None:
+            self.tuning.enter_context(tuned_products(self._base))
+        if cache is not None and self._wants_room:
+            self._wants_room = False
             self.tuning.enter_context(preallocated(cache))
-        self.tuning.enter_context(thin_products(self._base))
 
     def check_last_pass(self) -> None:
         if self._last is None:

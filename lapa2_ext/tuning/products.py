@@ -1,6 +1,11 @@
-"""Sends the thin matrix products of a decode step on a CPU to csrc/kernels/cpu/linear.h."""
+"""Quicker linear layers on a CPU.
+
+The thin products of a decode step go to csrc/kernels/cpu/linear.h. On AMD's processors, torch's MKL
+leaves AVX-512 unused, so there a prefill's float32 products go to oneDNN, at twice the speed.
+"""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +26,7 @@ _wanted = _Wanted()
 
 
 @contextlib.contextmanager
-def thin_products(model: nn.Module) -> Iterator[None]:
+def tuned_products(model: nn.Module) -> Iterator[None]:
     """Other threads that run the model meanwhile keep torch's own products."""
 
     @contextlib.contextmanager
@@ -33,7 +38,7 @@ def thin_products(model: nn.Module) -> Iterator[None]:
 
     outer, _wanted.here = _wanted.here, True
     try:
-        with overrides.shared(model, "thin products", patch):
+        with overrides.shared(model, "products", patch):
             yield
     finally:
         _wanted.here = outer
@@ -55,6 +60,13 @@ def _suits(layer: Any) -> bool:
     return weight.dtype is torch.float32 or (weight.dtype is torch.bfloat16 and not has_matrix_unit)
 
 
+@functools.cache
+def prefers_onednn() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    is_hindered = str(cpu.get("cpu_name")).startswith("AMD") and bool(cpu.get("avx512_f"))
+    return is_hindered and torch.backends.mkldnn.is_available()
+
+
 def _forward_of(layer: Any) -> Callable[..., Any]:
     stock, linear = layer.forward, torch.ops.lapa2_kernels.linear.default
     weight, bias = layer.weight.t() if isinstance(layer, Conv1D) else layer.weight, layer.bias
@@ -65,9 +77,12 @@ def _forward_of(layer: Any) -> Callable[..., Any]:
         if torch.compiler.is_compiling() or not _wanted.here or kwargs or torch.is_grad_enabled():
             return stock(*args, **kwargs)
         (x,) = args
-        fits = type(x) is Tensor and x.dtype == weight.dtype and 0 < x.numel() <= most
-        if fits and not torch.is_autocast_enabled("cpu"):
+        if type(x) is not Tensor or x.dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
+            return stock(x)
+        if 0 < x.numel() <= most:
             return linear(x.contiguous(), weight, bias)
+        if x.numel() and x.dtype is torch.float32 and prefers_onednn():
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return stock(x)
 
     return forward

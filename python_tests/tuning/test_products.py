@@ -8,16 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 from lapa2_ext.ops import kernels
-from lapa2_ext.tuning.thin_products import thin_products
+from lapa2_ext.tuning.products import tuned_products
 
 pytestmark = pytest.mark.skipif(kernels.extension().cpu == "portable", reason="needs SIMD")
 
 
 class Calls(TorchDispatchMode):
-    ours = 0
+    ours = onednn = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.ours += func is torch.ops.lapa2_kernels.linear.default
+        self.onednn += func.namespace == "mkldnn"
         return func(*args, **(kwargs or {}))
 
 
@@ -54,11 +55,28 @@ def test_products_equal_float64(case):
     if layer.bias is not None:
         layer.bias.normal_()
     x = torch.randn(rows, 1, 70).to(layer.weight.dtype)
-    with thin_products(layer), Calls() as calls:
+    with tuned_products(layer), Calls() as calls:
         out = layer(x)
     assert (calls.ours, out.dtype, "forward" in vars(layer)) == (taken, x.dtype, False)
     expected = copy.deepcopy(layer).double()(x.double())
     torch.testing.assert_close(out.double(), expected, atol=1e-4, rtol=torch.finfo(x.dtype).eps)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("case", ["linear", "no bias", "conv1d", "sliced"])
+@torch.inference_mode()
+def test_so_do_those_of_a_prefill_through_onednn(case, monkeypatch):
+    monkeypatch.setattr("lapa2_ext.tuning.products.prefers_onednn", lambda: True)
+    with torch.inference_mode(False), torch.no_grad():
+        layer = CASES[case][0]()
+        if layer.bias is not None:
+            layer.bias.normal_()
+    x = torch.randn(2, 90, 70)[:, -50:]
+    with tuned_products(layer), Calls() as calls:
+        out = layer(x)
+    expected = copy.deepcopy(layer).double()(x.double())
+    assert calls.onednn == 1
+    torch.testing.assert_close(out.double(), expected, atol=1e-4, rtol=0)
 
 
 def test_gradients_and_other_threads_stay_with_torch():
@@ -70,7 +88,7 @@ def test_gradients_and_other_threads_stay_with_torch():
             layer(torch.ones(2, 4))
         return calls.ours
 
-    with thin_products(layer), ThreadPoolExecutor(1) as pool:
+    with tuned_products(layer), ThreadPoolExecutor(1) as pool:
         layer(torch.ones(2, 4)).sum().backward()
         assert (ours(), pool.submit(ours).result()) == (1, 0)
     assert torch.equal(layer.weight.grad, torch.full((3, 4), 2.0))
