@@ -29,6 +29,7 @@ METHODS: dict[str, dict[str, Any]] = {
     PLAIN: {"boost": 0},
     REPEATED: {"boost": 0},
     DEFAULT: {},
+    "the default with guidance": {"guidance": 1},
     HEADS: {},
     "RuleBias": {"schedule": RuleBias()},
     "the paper's rule": {"schedule": LengthAware(1.5)},

@@ -20,7 +20,7 @@ SCRIPTS = {  # each one's arguments and a word of its output; some use an earlie
     "serving": ("--quick", "ms on the host"),
     "share": ("--quick", "token 2"),
     "claim": ("--quick prompts.jsonl", "Air-Decoding"),
-    "default": ("--quick", "HeadFloor"),
+    "head_floor": ("--quick", "HeadFloor"),
     "rules": ("--quick essays passages json time --results rules.json", "against the first"),
     "reproduce": ("--quick data --results methods.csv", "NegPrompt"),
     "figure": ("--table methods.csv --output methods.png", "wrote"),

@@ -1,4 +1,4 @@
-"""Measures the default for a prefix at 512 tokens, on wordings that it was not tuned on."""
+"""Measures `HeadFloor` at 512 tokens, on wordings that it was not tuned on."""
 
 import functools
 import itertools
