@@ -11,7 +11,6 @@ from typer import Option
 
 from lapa2_ext.cli import flags, inputs
 from lapa2_ext.jobs.method_flags import MethodFlags
-from lapa2_ext.records.outputs import require_writable
 from lapa2_ext.records.source import blaming
 
 
@@ -115,10 +114,7 @@ def compare(
     if guidance and not has_checks:
         raise ValueError("--guidance needs --check: it changes no share of the attention")
     output = output or [Path("compare.png")] * (not has_checks)
-    for path in output:
-        if report.checked_suffix(path) in report.FIGURES:
-            inputs.require_extra("evaluate", "matplotlib")
-        require_writable(path, overwrite, input_path, model, heads)
+    inputs.require_savable(report.SAVED_AS, output, overwrite, input_path, model, heads)
     schedules = {"floor": floor, "alpha": alpha, "bias": bias}
     settings = _combinations(schedules, {"boost": boost}, {"guidance": guidance})
     named = {

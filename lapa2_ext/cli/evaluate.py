@@ -4,11 +4,9 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich.table import Table
 from typer import Argument, Option
 
 from lapa2_ext.cli import flags, inputs
-from lapa2_ext.evaluation.printing import rendered
 
 
 def evaluate(
@@ -64,13 +62,17 @@ def evaluate(
     if as_json:
         print(json.dumps(figures, indent=2))
         return
-    print(rendered(_table_of(figures)))
+    print(_table_of(figures))
     for key, value in figures.items():
         if isinstance(value, str):
             print(f"{key.replace('_', ' ')}: {value}")
 
 
-def _table_of(figures: dict[str, Any]) -> Table:
+def _table_of(figures: dict[str, Any]) -> str:
+    from rich.table import Table
+
+    from lapa2_ext.evaluation.printing import rendered
+
     table = Table("metric", "value", "95% interval", title=f"{figures['texts']} texts", box=None)
 
     def add(name: str, source: dict[str, Any], key: str) -> None:
@@ -90,4 +92,4 @@ def _table_of(figures: dict[str, Any]) -> Table:
             for window in value:
                 name = f"  tokens {window['start'] + 1}-{window['stop']} ({window['texts']} texts)"
                 add(name, window, key.removesuffix("_by_position"))
-    return table
+    return rendered(table)

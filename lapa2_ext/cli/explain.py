@@ -10,7 +10,6 @@ from typer import Option
 from lapa2_ext.cli import flags, inputs
 from lapa2_ext.jobs.method_flags import MethodFlags
 from lapa2_ext.records.columns import Columns, MissingColumnError
-from lapa2_ext.records.outputs import require_writable
 from lapa2_ext.records.reader import Format
 from lapa2_ext.records.source import Record, Source, blaming
 
@@ -64,10 +63,7 @@ def explain(
     from lapa2_ext.jobs import cells
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
 
-    for path in output or ():
-        if explanation.checked_suffix(path) in explanation.FIGURES:
-            inputs.require_extra("evaluate", "matplotlib")
-        require_writable(path, overwrite, input_path, model, heads)
+    inputs.require_savable(explanation.SAVED_AS, output, overwrite, input_path, model, heads)
     given = {"boost": boost, "guidance": guidance, "never": never}
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
     own = RowFlags(

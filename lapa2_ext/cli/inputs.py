@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from lapa2_ext.cli.flags import DType
 from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import ROW_SETTINGS, Columns, plain
-from lapa2_ext.records.outputs import Input, require_writable
+from lapa2_ext.records.outputs import FIGURES, Input, SavedAs, require_writable
 from lapa2_ext.records.reader import Format, Records
 from lapa2_ext.records.source import STANDARD_INPUT, Record, Source
 
@@ -122,6 +122,15 @@ def require_output(output: Path | None, overwrite: bool, resume: bool, *inputs: 
         raise ValueError("--resume needs --output, and cannot go with --overwrite")
     if output is not None and processes.rank() == 0:
         require_writable(output, overwrite or resume, *inputs, resumable=True)
+
+
+def require_savable(
+    saved_as: SavedAs, outputs: Iterable[Path] | None, overwrite: bool, *inputs: Input
+) -> None:
+    for path in outputs or ():
+        if saved_as.suffix_of(path) in FIGURES:
+            require_extra("evaluate", "matplotlib")
+        require_writable(path, overwrite, *inputs)
 
 
 def save(write: Callable[[Path], None], outputs: Iterable[Path] | None) -> None:

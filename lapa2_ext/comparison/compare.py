@@ -111,9 +111,8 @@ def _by_name(
         if not isinstance(setting, Schedule | Mapping):
             raise ValueError(f"a setting must be a schedule or a dictionary, not {setting!r}")
         setting = {"schedule": setting} if isinstance(setting, Schedule) else setting
-        if fixed := setting.keys() - Steering.take_from(dict(setting)).keys() | setting.keys() & {
-            "method"
-        }:
+        variable = Steering.take_from(dict(setting)).keys() - {"method"}
+        if fixed := setting.keys() - variable:
             raise ValueError(f"a setting cannot hold {min(fixed)}; give it to compare itself")
         name = name or ", ".join(_written(*pair) for pair in setting.items()) or unchanged
         named[f"{name} ({number})" if name in (*named, PLAIN, REPEATED) else name] = setting

@@ -15,11 +15,12 @@ from lapa2_ext.comparison.advice import advice_on, best_of, checks_of
 from lapa2_ext.comparison.runs import PLAIN, REPEATED, Run
 from lapa2_ext.control.messages import last_question, with_texts
 from lapa2_ext.evaluation.printing import excerpt, paragraph, rendered
+from lapa2_ext.records.outputs import FIGURES, SavedAs
 from lapa2_ext.records.results import layout_for
 
 FORMAT_VERSION = 1
-FIGURES, REPLIES = (".png", ".svg", ".pdf"), (".jsonl", ".csv", ".tsv")
-SUFFIXES = (*FIGURES, *REPLIES, ".json")
+REPLIES = (".jsonl", ".csv", ".tsv")
+SAVED_AS = SavedAs("a comparison", (*FIGURES, *REPLIES, ".json"))
 
 _COLUMNS_A_TABLE = 6
 _METRICS = {
@@ -55,7 +56,7 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The figure (.png, .svg or .pdf), the replies (.jsonl, .csv or .tsv), or all (.json)."""
-        suffix = checked_suffix(path := Path(path))
+        suffix = SAVED_AS.suffix_of(path := Path(path))
         if suffix in FIGURES:
             from lapa2_ext.comparison import figures
 
@@ -138,9 +139,3 @@ class Comparison:
         for name, run in self.runs.items():
             ending = excerpt(run.replies[0].text[-240:])
             yield paragraph(f"{name}, how the first text ends: ...{ending}")
-
-
-def checked_suffix(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in SUFFIXES:
-        raise ValueError(f"a comparison is saved as {', '.join(SUFFIXES)}, and not as {path}")
-    return suffix

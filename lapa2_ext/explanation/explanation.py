@@ -11,10 +11,10 @@ from typing import NamedTuple
 from rich.table import Table
 
 from lapa2_ext.evaluation.printing import excerpt, paragraph, rendered
+from lapa2_ext.records.outputs import FIGURES, SavedAs
 
 FORMAT_VERSION = 1
-FIGURES = (".png", ".svg", ".pdf")
-SUFFIXES = (".html", *FIGURES, ".json")
+SAVED_AS = SavedAs("an explanation", (".html", *FIGURES, ".json"))
 
 _NEXT_TO_NOTHING = 0.5  # of a change in the reply's log-probability
 
@@ -123,7 +123,7 @@ class Explanation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a page (.html), a figure (.png, .svg or .pdf) or data (.json)."""
-        suffix = checked_suffix(path := Path(path))
+        suffix = SAVED_AS.suffix_of(path := Path(path))
         if suffix in FIGURES:
             from lapa2_ext.explanation.figure import draw
 
@@ -141,9 +141,3 @@ class Explanation:
         parts = [vars(x) | {"bias": x.bias._asdict(), "gain": x.gain._asdict()} for x in self.parts]
         data = vars(self) | {"parts": parts, "decay": self.decay and self.decay._asdict()}
         return json.dumps({"format_version": FORMAT_VERSION, **data}, ensure_ascii=False) + "\n"
-
-
-def checked_suffix(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in SUFFIXES:
-        raise ValueError(f"an explanation is saved as {', '.join(SUFFIXES)}, and not as {path}")
-    return suffix

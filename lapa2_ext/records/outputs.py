@@ -3,15 +3,31 @@
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from lapa2_ext.records.source import STANDARD_INPUT
 
 Input = Path | str | None  # a file or a folder that the job reads, or a model's name
 
+FIGURES = (".png", ".svg", ".pdf")
+
 _OF_A_MODEL = re.compile(
     r"(\w+_)?(config|tokenizer|model)([-.].+)?\.(json|safetensors|bin|model)|\w+\.model"
     r"|vocab\.\w+|merges\.txt|chat_template\.\w+|(special|added)_tokens\w*\.json"
 )
+
+
+class SavedAs(NamedTuple):
+    """The formats in which something can be saved."""
+
+    what: str
+    suffixes: tuple[str, ...]
+
+    def suffix_of(self, path: Path) -> str:
+        if (suffix := path.suffix.lower()) not in self.suffixes:
+            known = ", ".join(self.suffixes)
+            raise ValueError(f"{self.what} is saved as {known}, and not as {path}")
+        return suffix
 
 
 def require_writable(path: Path, overwrite: bool, *inputs: Input, resumable: bool = False) -> None:
