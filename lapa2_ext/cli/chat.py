@@ -29,6 +29,7 @@ def chat(
     boost: flags.Boost = 1.0,
     guidance: flags.Guidance = 0.0,
     never: flags.Never = None,
+    examples: flags.Examples = None,
     heads: flags.Heads = None,
     prefill: flags.Prefill = False,
     floor: flags.Floor = None,
@@ -62,6 +63,7 @@ def chat(
     from lapa2_ext.jobs.rows import steering_of_flags
 
     given = {"system": system, "boost": boost, "guidance": guidance, "never": never}
+    given["examples"] = inputs.examples_in(examples)
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
     network, tokenizer = inputs.load_model(model, device, dtype, heads)
     if not tokenizer.chat_template:

@@ -24,6 +24,7 @@ def compare(
     system: flags.System = None,
     span: flags.Span = None,
     never: flags.Never = None,
+    examples: flags.Examples = None,
     check: flags.Check = None,
     drift: Annotated[
         bool, Option("--drift", help="Put two turns that ignore the rule before each chat's own.")
@@ -81,7 +82,7 @@ def compare(
     """
     from lapa2_ext.evaluation.checks import checks_from
 
-    checks = checks_from(check)
+    checks, turns = checks_from(check), inputs.examples_in(examples, encoding)
     source = prompt, input_path, prompt_column, input_format, encoding
     records = [*inputs.prompt_records(*source, "checks")]
     inputs.require_extra("evaluate", "scipy")
@@ -96,7 +97,7 @@ def compare(
 
     def cases_under(setting: dict[str, Any]) -> list[Case]:
         steering = steering_of_flags(
-            heads=heads, prefill=prefill, span=span, never=never, **setting
+            heads=heads, prefill=prefill, span=span, never=never, examples=turns, **setting
         )
         method, cases = MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), []
         for row in map(RowFlags(method, steering).row, records):
@@ -114,7 +115,7 @@ def compare(
     if guidance and not has_checks:
         raise ValueError("--guidance needs --check: it changes no share of the attention")
     output = output or [Path("compare.png")] * (not has_checks)
-    inputs.require_savable(report.SAVED_AS, output, overwrite, input_path, model, heads)
+    inputs.require_savable(report.SAVED_AS, output, overwrite, input_path, examples, model, heads)
     schedules = {"floor": floor, "alpha": alpha, "bias": bias}
     settings = _combinations(schedules, {"boost": boost}, {"guidance": guidance})
     named = {
@@ -132,10 +133,11 @@ def compare(
         "metrics": ["accuracy"] * bool(judge or target),
     }
     if judging["metrics"]:
-        evaluate(["A judge that cannot work fails here."], prefix=boosted[0], **judging)
+        evaluate(["A judge that cannot work fails here."], prefix=" ".join(boosted), **judging)
     judging["metrics"] += ["perplexity", "repetition", "echo"]
 
     fixed = ["--prefill"] * prefill + ["--heads", str(heads)] * bool(heads)
+    fixed += ["--examples", str(examples)] * bool(examples)
     fixed += [word for text in never or () for word in ("--never", text)]
     texts = len(shared) * engine.samples
     found = report.Comparison(

@@ -9,7 +9,7 @@ from typer import Option
 
 from lapa2_ext.cli import flags, inputs
 from lapa2_ext.jobs.method_flags import MethodFlags
-from lapa2_ext.records.columns import Columns, MissingColumnError
+from lapa2_ext.records.columns import MissingColumnError
 from lapa2_ext.records.reader import Format
 from lapa2_ext.records.source import Record, Source, blaming
 
@@ -33,6 +33,7 @@ def explain(
     boost: flags.Boost = 1.0,
     guidance: flags.Guidance = 0.0,
     never: flags.Never = None,
+    examples: flags.Examples = None,
     heads: flags.Heads = None,
     prefill: flags.Prefill = False,
     floor: flags.Floor = None,
@@ -63,8 +64,9 @@ def explain(
     from lapa2_ext.jobs import cells
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
 
-    inputs.require_savable(explanation.SAVED_AS, output, overwrite, input_path, model, heads)
+    inputs.require_savable(explanation.SAVED_AS, output, overwrite, input_path, examples, model, heads)
     given = {"boost": boost, "guidance": guidance, "never": never}
+    given["examples"] = inputs.examples_in(examples, encoding)
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
     own = RowFlags(
         MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), steering
@@ -95,8 +97,7 @@ def _record(
         cause = error.__cause__
         if not (file and isinstance(cause, MissingColumnError) and "role" in cause.present):
             raise
-        rows = inputs.read(file, Columns({"role": "role"}, ["content"]), form, encoding)
-        return Record({"messages": [x.fields for x in rows]}, file.name)
+        return Record({"messages": inputs.messages_in(file, form, encoding)}, file.name)
     if (row or 1) > len(records):
         raise ValueError(f"there is no row {row}: the input has {len(records)}")
     if row is None and len(records) > 1:

@@ -75,6 +75,14 @@ Never = Annotated[
     list[str] | None,
     Option(metavar="TEXT", help="A text that may not appear in a reply, in any case. Repeatable."),
 ]
+Examples = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="Turns that keep the rule, to go after the system message: messages with a role and "
+        "a content, in JSON, JSON Lines or CSV.",
+    ),
+]
 Heads = Annotated[Path | None, Option(help="A file from `lapa2 calibrate`.")]
 Prefill = Annotated[
     bool,

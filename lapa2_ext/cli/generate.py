@@ -33,6 +33,7 @@ def generate(
     boost: flags.Boost = 1.0,
     guidance: flags.Guidance = 0.0,
     never: flags.Never = None,
+    examples: flags.Examples = None,
     heads: flags.Heads = None,
     prefill: flags.Prefill = False,
     method: Annotated[
@@ -108,7 +109,7 @@ def generate(
     options["max_new_tokens"] = max_new_tokens
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
-    inputs.require_output(output, overwrite, resume, input_path, model, heads, prefixes, cocon)
+    inputs.require_output(output, overwrite, resume, input_path, examples, model, heads, prefixes, cocon)
     if (content or tau) and not cocon:
         raise ValueError("--content and --tau need --cocon, from `lapa2 train cocon`")
     if cocon and (
@@ -134,6 +135,7 @@ def generate(
 
     given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
     given |= {"echo_guard": echo_guard, "anchor": anchor, "anchor_alpha": anchor_alpha}
+    given["examples"] = inputs.examples_in(examples, encoding)
     rows = RowFlags(methods, steering_of_flags(floor, alpha, bias, heads, prefill, span, **given))
     block = Block.load(cocon) if cocon else None
     if cocon:
@@ -142,7 +144,7 @@ def generate(
     for row in map(rows.row, records):
         has_messages = not isinstance(row.prompt, str)  # which have a warning of their own
         chat |= row.steering.is_chat(row.prompt)
-        boosts |= any(row.steering.prefixes) or bool(row.steering.spans) or has_messages
+        boosts |= any(row.steering.prefixes) or row.steering.has_rule(row.prompt) or has_messages
         rules |= row.steering.has_rule(row.prompt)
     rows = dataclasses.replace(rows, has_rules=rules)
     asks = alpha or floor or bias or prefill or guidance or heads or boost not in (0, 1)

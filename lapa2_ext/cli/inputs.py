@@ -5,14 +5,15 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lapa2_ext.cli.flags import DType
+from lapa2_ext.control.messages import checked_examples
 from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import ROW_SETTINGS, Columns, plain
 from lapa2_ext.records.outputs import FIGURES, Input, SavedAs, require_writable
 from lapa2_ext.records.reader import Format, Records
-from lapa2_ext.records.source import STANDARD_INPUT, Record, Source
+from lapa2_ext.records.source import STANDARD_INPUT, Record, Source, blaming
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -61,6 +62,22 @@ def prompt_records(
     if prompts and path is None:
         return [Record({"prompt": prompt}, place="") for prompt in prompts]
     raise ValueError("give either --prompt or --input")
+
+
+def messages_in(
+    file: Path | Source, form: Format | None = None, encoding: str | None = None
+) -> list[dict[str, Any]]:
+    """From a file whose rows are one chat's messages."""
+    rows = read(file, Columns({"role": "role"}, ["content"]), form, encoding)
+    return [row.fields for row in rows]
+
+
+def examples_in(path: Path | None, encoding: str | None = None) -> tuple[dict[str, Any], ...]:
+    if path is None:
+        return ()
+    messages = messages_in(path, encoding=encoding)
+    with blaming(str(path)):
+        return checked_examples("the examples", messages)
 
 
 def text_in(record: Record, name: str) -> str:

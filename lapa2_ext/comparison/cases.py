@@ -1,12 +1,11 @@
 """A prompt with its steering and checks, and the variants of it that a comparison runs."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, systems_of, text_of
+from lapa2_ext.control.messages import Messages, first_turn, systems_of, text_of
 from lapa2_ext.control.spans import Span
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.evaluation import rules
@@ -37,7 +36,7 @@ class Case:
     checks: Sequence[Check] = ()
 
     def __post_init__(self) -> None:
-        if not self.boosted_texts:
+        if not (self.boosted_texts or self.steering.examples):
             raise ValueError("there is nothing to boost; give a prefix, a system message or a span")
 
     @property
@@ -65,7 +64,7 @@ class Case:
         if not steering.is_chat(prompt):
             raise ValueError("drift needs a chat: give a system message in the place of a prefix")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        first = len([*itertools.takewhile(lambda x: x["role"] in SYSTEM_ROLES, messages)])
+        first = first_turn(messages)
 
         def moved(span: Span) -> Span:
             if span.positions is not None:

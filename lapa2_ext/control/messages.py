@@ -24,6 +24,37 @@ def checked_messages(value: Any) -> Messages:
     return [_checked(number, message) for number, message in enumerate(value)]
 
 
+def checked_examples(name: str, value: Any) -> tuple[dict[str, Any], ...]:
+    """Whole turns, which can stand between a system message and a chat's own."""
+    if not values.is_list(value := () if value is None else value):
+        raise ValueError(f"{name} must be a list of messages, not {reprlib.repr(value)}")
+    try:
+        messages = checked_messages(value) if value else []
+    except ValueError as error:
+        raise ValueError(f"in {name}, {error}") from None
+    roles = [message["role"] for message in messages]
+    if {*roles} & {*SYSTEM_ROLES}:
+        raise ValueError(f"{name} cannot hold a system message; they go after the chat's own")
+    if roles and (roles[0], roles[-1]) != ("user", "assistant"):
+        raise ValueError(f"{name} must start with a user's message and end with an assistant's")
+    return tuple(messages)
+
+
+def first_turn(messages: Sequence[Mapping[str, Any]]) -> int:
+    """The number of the first message after the opening system messages."""
+    turns = (i for i, message in enumerate(messages) if message.get("role") not in SYSTEM_ROLES)
+    return next(turns, len(messages))
+
+
+def with_examples(
+    messages: Messages, examples: Sequence[Mapping[str, Any]]
+) -> tuple[Messages, slice]:
+    """The chat as the model reads it, and where the examples lie in it."""
+    first = first_turn(messages)
+    joined = [*messages[:first], *map(dict, examples), *messages[first:]]
+    return joined, slice(first, first + len(examples))
+
+
 def text_of(message: Mapping[str, Any]) -> str:
     if not values.is_list(content := message.get("content")):
         return content if isinstance(content, str) else ""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from lapa2_ext.control import values
 from lapa2_ext.control.heads import Heads
-from lapa2_ext.control.messages import Messages, systems_of
+from lapa2_ext.control.messages import Messages, checked_examples, systems_of
 from lapa2_ext.control.methods import Method, Prompt, checked_branches, combines
 from lapa2_ext.control.schedules import (
     LengthAware,
@@ -24,6 +24,7 @@ from lapa2_ext.control.soft import Prefix
 from lapa2_ext.control.spans import Span, TokenSpan, spans_from
 
 Never = str | Collection[str] | Sequence[Collection[str] | None] | None  # for all rows, or for each
+Examples = Messages | Sequence[Messages | None] | None  # the same
 
 OFF = LengthAware(0)
 
@@ -31,6 +32,7 @@ _CHECKS = {
     "boost": values.number,
     "guidance": values.not_negative,
     "never": values.never,
+    "examples": checked_examples,
     "prefix": values.text,
     "system": values.text,
     "alpha": values.optional_number,
@@ -76,6 +78,7 @@ class Steering:
     boost: float = 1.0
     guidance: float = 0.0
     never: tuple[str, ...] = ()
+    examples: tuple[dict[str, Any], ...] = ()  # turns that go after the system message
     heads: Heads | None = None
     prefix: str | None = None
     system: str | None = None
@@ -94,7 +97,8 @@ class Steering:
         checked = {x: check(x, values.plain(getattr(self, x))) for x, check in _CHECKS.items()}
         checked["spans"] = None if self.spans is None else spans_from(self.spans)
         checked["schedule"] = None if self.schedule is None else schedule_from(self.schedule)
-        vars(self).update(checked, chat=self.chat or self.system is not None)
+        is_chat = self.chat or self.system is not None or bool(checked["examples"])
+        vars(self).update(checked, chat=is_chat)
         if self.method is not None and (self.prefix or self.system):
             raise ValueError(
                 "a method holds its own prefixes, so give no prefix or system beside it; "
@@ -140,7 +144,7 @@ class Steering:
     def to_json(self) -> dict[str, Any]:
         """Those that differ from their default, except a method and heads."""
         given = {x: getattr(self, x) for x in _IN_JSON if getattr(self, x) != getattr(Steering, x)}
-        given |= {"never": [*self.never]} if self.never else {}
+        given |= {x: [*given[x]] for x in ("never", "examples") if x in given}
         given |= {"schedule": schedule_to_json(self.schedule)} if self.schedule else {}
         return given | ({} if self.spans is None else {"spans": [x.to_json() for x in self.spans]})
 
@@ -167,8 +171,9 @@ class Steering:
         return self.chat or not isinstance(prompt, str)
 
     def has_rule(self, prompt: str | Messages) -> bool:
-        """Whether the row has a system message or a named span."""
-        return bool(self.spans or systems_of(prompt) or (self.is_chat(prompt) and self.texts()))
+        """Whether the row has a system message, examples or a named span."""
+        has_system = systems_of(prompt) or (self.is_chat(prompt) and self.texts())
+        return bool(self.spans or self.examples or has_system)
 
     def texts(self) -> list[str]:
         return [prefix for prefix in self.prefixes if isinstance(prefix, str)]
@@ -224,8 +229,8 @@ class Steering:
 
 
 def _is_by_row(name: str, value: Any) -> bool:
-    """A row's own spans and banned texts are lists, so those of all rows are lists of lists."""
+    """A row's own spans, banned texts and examples are lists, so those of all rows are lists of lists."""
     if not values.is_list(value := values.plain(value)):
         return False
     has_lists = len(value) > 0 and all(x is None or values.is_list(x) for x in value)
-    return has_lists if name in ("spans", "never") else name in _ONE_A_ROW
+    return has_lists if name in ("spans", "never", "examples") else name in _ONE_A_ROW

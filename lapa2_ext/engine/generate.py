@@ -9,7 +9,7 @@ from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import Never, Steering
+from lapa2_ext.control.steering import Examples, Never, Steering
 from lapa2_ext.engine.engine import Engine, Result
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
@@ -24,6 +24,7 @@ def generate(
     boost: float | Sequence[float] = 1.0,
     guidance: float | Sequence[float] = 0.0,
     never: Never = None,
+    examples: Examples = None,
     heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
     system: str | Sequence[str | None] | None = None,
@@ -41,8 +42,8 @@ def generate(
 ) -> list[Result]:
     """Continue each prompt, with the attention kept on parts of it.
 
-    `spans`, `boost`, `guidance`, `never`, `prefix`, `system`, `alpha` and `anchor` also take one
-    value for each prompt.
+    `spans`, `boost`, `guidance`, `never`, `examples`, `prefix`, `system`, `alpha` and `anchor` also
+    take one value for each prompt.
 
     Args:
         prompts: each is a text, or a chat as a list of messages.
@@ -50,6 +51,8 @@ def generate(
         boost: multiplies every bias. 0 is off, and a negative one suppresses.
         guidance: also favour the tokens that the spans make likelier, by this much. Try 1.
         never: texts that may not appear in a reply, in any case.
+        examples: turns that keep the rule, as a list of messages. They go after the system
+            message, and are steered with it.
         heads: a file from `lapa2 calibrate`, to use in the place of the default.
         prefix: a text to put before the prompt.
         system: a system message. The prompt is then the user's turn of a chat.
@@ -79,6 +82,7 @@ def generate(
         boost=boost,
         guidance=guidance,
         never=never,
+        examples=examples,
         heads=heads_for(model, heads),
         prefix=prefix,
         system=system,

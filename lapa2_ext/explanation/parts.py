@@ -11,7 +11,8 @@ from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.requests import Layout, Request
 
 MOST_PARTS = 256  # each takes a pass of its own
-SPAN, PREFIX, PROMPT = "span", "prefix", "prompt"  # the roles that are no message's
+# The roles that are none of the chat's own messages'.
+SPAN, PREFIX, PROMPT, EXAMPLE = "span", "prefix", "prompt", "example"
 
 
 class Place(NamedTuple):
@@ -50,7 +51,8 @@ def places_in(layout: Layout, spans: Sequence[Span] | None, request: Request) ->
 
 
 def _of_chat(locator: Locator, named: Sequence[Place]) -> Iterator[Place]:
-    for role, characters in locator.messages:
+    examples = (x._replace(role=EXAMPLE) for x in locator.examples)
+    for role, characters in (*locator.messages, *examples):
         if not locator.text[characters.start : characters.stop].strip():
             continue
         if role in SYSTEM_ROLES and not named:

@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from lapa2_ext.control import values
-from lapa2_ext.control.messages import Messages, checked_messages, last_question
+from lapa2_ext.control.messages import Messages, checked_examples, checked_messages, last_question
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.evaluation.checks import Check, checks_from
 from lapa2_ext.jobs import recorded
@@ -81,6 +81,14 @@ def chat_data_of(record: Record) -> dict[str, Any]:
         if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
             raise ValueError(f"{name} must be a list of objects, not {reprlib.repr(items)}")
     return data
+
+
+def examples_of(record: Record) -> list[Any] | None:
+    """A column of that name means something else unless it holds messages."""
+    for name, value in record.fields.items():
+        if plain(name) == "examples" and re.search("role['\"”]", str(value)):
+            return [*checked_examples("examples", _parsed("examples", value))]
+    return None
 
 
 def _parsed(name: str, value: Any) -> Any:

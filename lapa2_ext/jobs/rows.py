@@ -87,6 +87,8 @@ class RowFlags:
             has_schedule = "alpha" in own or "schedule" in own
             changes = dict.fromkeys(("alpha", "schedule", "heads", "echo_guard") * has_schedule)
             changes |= own | {"never": (*self.steering.never, *own.get("never", ()))}
+            if examples := cells.examples_of(record):
+                changes["examples"] = examples
             if method.system or not isinstance(prompt, str):
                 changes["chat_data"] = cells.chat_data_of(record)
             steering = self.steering.replace(
@@ -110,7 +112,8 @@ class RowFlags:
         shown |= {"anchor": anchor is not None, "anchor_alpha": anchor}
         given |= {"boost": steering.boost} if "boost" in own else {}
         given |= {} if isinstance(prompt, str) else {"messages": with_texts(prompt)}
-        optional = ("messages", "spans", "boost", "prefill", "guidance", "never")
+        optional: tuple[str, ...] = ("messages", "spans", "boost", "prefill", "guidance", "never")
+        optional += () if examples else ("examples",)  # a row's own are among its other fields
         shown |= {name: given[name] for name in optional if name in given}
         passed = {x: y for x, y in record.fields.items() if x not in ("prompt", *ROW_SETTINGS)}
         if cells.given(record, "messages") and cells.has_spare_prompt(record, prompt):

@@ -44,6 +44,7 @@ class Locator:
         self._tokenizer, self.ids, self._first = tokenizer, ids, first
         self.name, self.length = name, first + len(ids)
         self.messages: list[Message] = []  # if the row is a chat
+        self.examples: list[Message] = []  # the turns that `examples` has put among those
         self.documents: list[str] | None = []  # their texts; None if they may lie anywhere
 
     @functools.cached_property
@@ -53,6 +54,10 @@ class Locator:
     @property
     def text(self) -> str:
         return self._decoded.text
+
+    def set_examples_apart(self, examples: slice) -> None:
+        """So that the chat's own messages keep their numbers."""
+        self.examples, self.messages[examples] = self.messages[examples], []
 
     def locate(self, span: Span) -> range:
         """The span's positions. Raises if it is not there."""
@@ -70,6 +75,7 @@ class Locator:
             parts = [parts[span.message]]
         elif span.text is not None:
             parts += self._document_with(span.text)
+            parts += [example.characters for example in self.examples]
         if span.text is not None:
             return self.find(span.text, parts, where=where)
         if not parts[0]:

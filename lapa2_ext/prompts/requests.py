@@ -12,7 +12,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.control.messages import SYSTEM_ROLES, Messages, checked_messages, words_of
+from lapa2_ext.control.messages import (
+    SYSTEM_ROLES,
+    Messages,
+    checked_messages,
+    with_examples,
+    words_of,
+)
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.control.spans import MAX_SPANS, Span, TokenSpan
 from lapa2_ext.control.steering import OFF, Steering
@@ -217,6 +223,7 @@ class RequestBuilder:
         if system and has_system:
             raise ValueError(f"{name} has a system message, so it takes no other, and no prefix")
         messages = [{"role": "system", "content": system}] * bool(system) + messages
+        messages, examples = with_examples(messages, steering.examples)
         options = {**self._template_options, **(steering.chat_data or {})}
         ids, locator = self.encoder.chat(messages, options, name)
         if locator is None:
@@ -227,6 +234,9 @@ class RequestBuilder:
                 raise ValueError(
                     "the chat template rewrites a system message; name a text in spans"
                 )
+            if steering.examples and len(locator.messages) != len(messages):
+                raise ValueError("the chat template rewrites messages, so it takes no examples")
+        locator.set_examples_apart(examples)
         locator.documents = texts_in(options.get("documents"))
         for option in DATA:
             if options.get(option) and not reads(self._tokenizer, option, options):
@@ -246,7 +256,7 @@ class RequestBuilder:
                 f"{chat.name} has {len(found)} system messages, and the limit is {MAX_SPANS} "
                 "spans; name those to boost in spans"
             )
-        if not (found or may_lack):
+        if not (found or may_lack or chat.examples):
             self._warn_once(
                 "a chat has no system message and no span, so nothing in it is boosted, "
                 "not even the template's default system message"

@@ -14,7 +14,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 
-from lapa2_ext.control.messages import SYSTEM_ROLES, words_of
+from lapa2_ext.control.messages import SYSTEM_ROLES, with_examples, words_of
 from lapa2_ext.serving import payload, plugin
 from lapa2_ext.serving.gate import CHAT, COMPLETION, Gate
 from lapa2_ext.serving.steerer import Chat, Steerer
@@ -54,15 +54,16 @@ class Endpoints:
         systems = await asyncio.to_thread(_systems_in, request.messages)
         if not (steering := self._steerer.steering(request.lapa2, bool(systems))):
             return None
-        if steering.spans is None and not systems:
+        if steering.spans is None and not (systems or steering.examples):
             raise ValueError("the chat has no system message to boost; name a text in spans")
 
+        documents = request.documents or (request.chat_template_kwargs or {}).get("documents")
+        chat = await asyncio.to_thread(Chat, request.messages, documents, steering)
+        request.messages, _ = with_examples(request.messages, steering.examples)
         server = self._state.openai_serving_chat
         rendered = await server.render_chat_request(request.model_copy())
         if isinstance(rendered, ErrorResponse):
             return rendered
-        documents = request.documents or (request.chat_template_kwargs or {}).get("documents")
-        chat = await asyncio.to_thread(Chat, request.messages, documents)
         limits = request.build_tok_params(server.model_config)
         marked = await server.render_chat_request(
             request.model_copy(update={"messages": chat.marked}),
@@ -78,7 +79,7 @@ class Endpoints:
             return None
         if request.prompt_embeds is not None:
             raise ValueError("a steered request needs tokens, and not prompt_embeds")
-        if steering.spans is None:
+        if steering.spans is None and not steering.examples:
             raise ValueError("a completion has no system message to boost; name a text in spans")
         server = self._state.openai_serving_completion
         rendered = await server.render_completion_request(request.model_copy())

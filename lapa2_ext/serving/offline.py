@@ -44,16 +44,21 @@ class LLM(vllm.LLM):  # type: ignore[misc]
     def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         if plugin.NAME in (extra_args := dict(getattr(params, "extra_args", None) or {})):
             if steering := self._steerer.steering(extra_args.pop(plugin.NAME), None):
-                extra_args |= self._steered(prompt, steering)
+                prompt, steered = self._steered(prompt, steering)
+                extra_args |= steered
             params = copy.copy(params)
             params.extra_args = extra_args
         return super()._add_request(prompt, params, *args, **kwargs)
 
-    def _steered(self, prompt: Any, steering: Steering) -> Steered:
+    def _steered(self, prompt: Any, steering: Steering) -> tuple[Any, Steered]:
+        """The prompt with any examples, and what to add to its request."""
         if not (ids := list(prompt.get("prompt_token_ids") or ())):
             raise ValueError("a steered request needs tokens, and not embeddings alone")
         if (last := self._last_chat) is None or last.prompt is not prompt:
-            return self._steerer.for_prompts([ids], steering)
-        chat = Chat(last.messages, last.documents)
+            return prompt, self._steerer.for_prompts([ids], steering)
+        chat = Chat(last.messages, last.documents, steering)
+        if steering.examples:
+            prompt = last.render(chat.messages)
+            ids = list(prompt["prompt_token_ids"])
         marked = list(last.render(chat.marked)["prompt_token_ids"])
-        return self._steerer.for_chat(chat, ids, marked, steering)
+        return prompt, self._steerer.for_chat(chat, ids, marked, steering)

@@ -7,7 +7,7 @@ from lapa2_ext.control.heads import Heads
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.serving.biases import MAX_SPANS
 
-_KEYS = ("spans", "boost", "alpha", "schedule", "prefill", "never")
+_KEYS = ("spans", "boost", "alpha", "schedule", "prefill", "never", "examples")
 _NOT_HERE = {
     "guidance": "guidance cannot run in vLLM, since it needs a second query for each token",
     "heads": "heads are the server's: start it with --heads",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lapa2_ext.control.messages import checked_messages
+from lapa2_ext.control.messages import checked_messages, with_examples
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.prompts.chat import texts_in
 from lapa2_ext.prompts.echo import EchoGuard
@@ -20,10 +20,11 @@ Steered = dict[str, bytes]  # to add to a request's extra_args
 
 
 class Chat:
-    """A request's messages, and a copy with the marks that tell where their words lie."""
+    """A request's messages with its examples, and a copy with marks around their words."""
 
-    def __init__(self, messages: Any, documents: Any) -> None:
-        self.messages, self.documents, self.marks = checked_messages(messages), documents, Marks()
+    def __init__(self, messages: Any, documents: Any, steering: Steering) -> None:
+        self.messages, self.examples = with_examples(checked_messages(messages), steering.examples)
+        self.documents, self.marks = documents, Marks()
         self.marked = self.marks.around(self.messages)
 
 
@@ -41,7 +42,8 @@ class Steerer:
         steering = parse({} if given is None else given, self._boost, self.heads)
         if has_system_message is None and self.tokenizer.chat_template:
             has_system_message = True
-        if steering.never and not (steering.boost and (steering.spans or has_system_message)):
+        has_rule = steering.spans or steering.examples or has_system_message
+        if (steering.never or steering.examples) and not (steering.boost and has_rule):
             return steering.replace(spans=())
         return steering if steering.boost else None
 
@@ -51,6 +53,7 @@ class Steerer:
         """vLLM has rendered the chat to `ids`, and with its marks to `marked`."""
         locator, with_marks = (Locator(self.tokenizer, x, "the chat") for x in (ids, marked))
         locator.messages = chat.marks.found(chat.messages, with_marks.text, locator.text)
+        locator.set_examples_apart(chat.examples)
         locator.documents = texts_in(chat.documents)
         return self._steered([self._builder.from_chat(locator, steering)], steering)
 
@@ -59,6 +62,8 @@ class Steerer:
             raise ValueError(
                 f"a steered request has {len(prompts)} prompts; the limit is {_MOST_PROMPTS}"
             )
+        if steering.examples:
+            raise ValueError("examples are turns of a chat, so a plain prompt takes none")
         if steering.spans is None and not self.tokenizer.chat_template:
             raise ValueError("a plain prompt has no system message; name a text in spans")
         names = (
