@@ -15,7 +15,7 @@ from lapa2_ext.comparison.advice import advice_on, best_of, checks_of
 from lapa2_ext.comparison.runs import PLAIN, REPEATED, Run
 from lapa2_ext.control.messages import last_question, with_texts
 from lapa2_ext.evaluation.printing import excerpt, paragraph, rendered
-from lapa2_ext.records.outputs import FIGURES, SavedAs
+from lapa2_ext.records.outputs import FIGURES, SavedAs, write_whole
 from lapa2_ext.records.results import layout_for
 
 FORMAT_VERSION = 1
@@ -64,14 +64,14 @@ class Comparison:
         elif suffix in REPLIES:
             lines = [*self._lines()]
             layout = layout_for(path, [*lines[0]])
-            path.write_bytes(layout.header + b"".join(map(layout.encode, lines)))
+            write_whole(path, layout.header + b"".join(map(layout.encode, lines)))
         else:
             runs = {
                 name: dataclasses.asdict(run) | {"curve": run.curve and run.curve._asdict()}
                 for name, run in self.runs.items()
             }
             data = {"format_version": FORMAT_VERSION, "drift": self.has_drifted, "runs": runs}
-            path.write_text(json.dumps(data, default=str) + "\n")
+            write_whole(path, f"{json.dumps(data, default=str)}\n".encode())
 
     def _lines(self) -> Iterator[dict[str, Any]]:
         checks = self.checks

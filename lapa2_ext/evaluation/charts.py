@@ -1,6 +1,8 @@
 """What the figures of `compare` and `explain` have in common."""
 
 import contextlib
+import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +16,20 @@ except ImportError:
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
+from lapa2_ext.records.outputs import write_whole
+
+_NOT_IN_XML = re.compile("[\0-\b\v\f\x0e-\x1f\ufffe\uffff]")
+
 
 @contextlib.contextmanager
 def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
     """A figure of so many inches, which is saved at the end. Its texts are never formulas."""
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         yield (figure := Figure(figsize=(width, height), layout="constrained"))
-        figure.savefig(path, dpi=110)
+        form = path.suffix.lower().removeprefix(".")
+        figure.savefig(image := io.BytesIO(), format=form, dpi=110)
+    data = image.getvalue()
+    write_whole(path, _NOT_IN_XML.sub("\ufffd", data.decode()).encode() if form == "svg" else data)
 
 
 def label_shares(panel: Any) -> None:

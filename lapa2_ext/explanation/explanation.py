@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rich.table import Table
 
 from lapa2_ext.evaluation.printing import excerpt, paragraph, rendered
-from lapa2_ext.records.outputs import FIGURES, SavedAs
+from lapa2_ext.records.outputs import FIGURES, SavedAs, write_whole
 
 FORMAT_VERSION = 1
 SAVED_AS = SavedAs("an explanation", (".html", *FIGURES, ".json"))
@@ -130,7 +130,7 @@ class Explanation:
             draw(self, path)
         else:
             text = self._page() if suffix == ".html" else self._json()
-            path.write_text(text, encoding="utf-8", errors="replace")
+            write_whole(path, text.encode(errors="replace"))
 
     def _page(self) -> str:
         from lapa2_ext.explanation.page import page_of

@@ -1,7 +1,11 @@
-"""Whether a command may write where it was told to. It asks before a model loads."""
+"""Where output may go, which a command asks before a model loads, and how it gets there whole."""
 
+import contextlib
 import os
 import re
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +32,32 @@ class SavedAs(NamedTuple):
             known = ", ".join(self.suffixes)
             raise ValueError(f"{self.what} is saved as {known}, and not as {path}")
         return suffix
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A former file is replaced whole or not at all."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    with drafts_for(path.parent) as drafts:
+        (drafts / path.name).write_bytes(data)
+
+
+@contextlib.contextmanager
+def drafts_for(folder: Path) -> Iterator[Path]:
+    """A temporary folder. Once all its files are on the disk, they replace those of `folder`."""
+    with tempfile.TemporaryDirectory(".partial", ".", folder) as drafts:
+        yield Path(drafts)
+        files = {x: folder / x.relative_to(drafts) for x in Path(drafts).rglob("*") if x.is_file()}
+        for draft, path in files.items():
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists():
+                shutil.copymode(path, draft)
+        for draft, path in files.items():
+            draft.replace(path)
 
 
 def require_writable(path: Path, overwrite: bool, *inputs: Input, resumable: bool = False) -> None:

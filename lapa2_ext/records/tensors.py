@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
+
+from lapa2_ext.records.outputs import write_whole
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -34,15 +35,7 @@ class Format:
         metadata = {name: json.dumps(note, ensure_ascii=False) for name, note in notes.items()}
         metadata |= {"kind": self.kind, "format_version": str(self.version)}
         plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        draft = path.with_name(f"{path.name}.partial")
-        try:
-            with draft.open("wb") as file:
-                file.write(save(plain, metadata))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, save(plain, metadata))
 
     def read(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, metadata = read_safetensors(path)

@@ -1,10 +1,13 @@
 """Training a summariser: first on the length-balanced extracts, then on the real pairs."""
 
 import dataclasses
+import functools
 import random
 from collections.abc import Sequence
+from pathlib import Path
 
 from lapa2_ext.hf import origins
+from lapa2_ext.records.outputs import drafts_for
 from lapa2_ext.summarization.balanced import Pair, balanced, source_of
 from lapa2_ext.summarization.learner import SummaryLearner
 from lapa2_ext.summarization.summarizer import Summarizer
@@ -58,5 +61,11 @@ def train(
     say(f"now on {len(pairs)} real pairs")
     gentler = dataclasses.replace(settings, learning_rate=settings.learning_rate / 2)
     loop.train(accelerator, learner, pairs, gentler if lbd_steps else settings, second)
-    parts = summarizer.model, summarizer.tokenizer
-    run.finish(lambda path: [part.save_pretrained(path) for part in parts])
+    run.finish(functools.partial(_save, summarizer))
+
+
+def _save(summarizer: Summarizer, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    with drafts_for(folder) as drafts:
+        summarizer.model.save_pretrained(drafts)
+        summarizer.tokenizer.save_pretrained(drafts)
