@@ -1,35 +1,21 @@
 """Checks of a reply, from short descriptions such as 'ends:Anything else?' or 'sentences<=3'."""
 
-import itertools
+import functools
 import json
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-_SENTENCE_END = re.compile(
-    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\be\.g)(?<!\bi\.e)(?<!\bvs)"
-    r"(?<![.!?])[.!?]++[\"')*]*+\s+|\n"
-)
-_WIDE_END = re.compile("[\u3002\uff01\uff1f]+")  # of Chinese and Japanese
-_QUOTED_END = re.compile(r"[.!?]++[\"')*]++ +[a-z]")  # the sentence around it goes on
-_LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)
-_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+import regex
 
+from lapa2_ext.control.texts import folded
+from lapa2_ext.evaluation import segments
 
-def sentences(text: str) -> list[str]:
-    """A line's end also ends one, and a list's number is none."""
-    return [x for x in _SENTENCE_END.split(_LIST_MARK.sub("", text)) if re.search(r"\w", x)]
-
-
-def sentence_ranges(text: str) -> Iterator[range]:
-    """Where each lies, with its closing mark and any list mark, but without the white space."""
-    unlisted = _LIST_MARK.sub(lambda mark: "-" * len(mark[0]), text)
-    found = (end for pattern in (_SENTENCE_END, _WIDE_END) for end in pattern.finditer(unlisted))
-    ends = (end.end() for end in found if not _QUOTED_END.match(unlisted, end.start()))
-    for start, stop in itertools.pairwise(sorted({0, *ends, len(text)})):
-        if re.search(r"\w", own := text[start:stop]):
-            yield range(stop - len(own.lstrip()), start + len(own.rstrip()))
+_REGEX_SECONDS = 1  # for one reply
+_AROUND = " \"'*«»「」『』"  # what may stand before an opening or after an ending
+_STOPS = ".!。।"
 
 
 def _is_json(text: str) -> bool:
@@ -39,23 +25,44 @@ def _is_json(text: str) -> bool:
         return False
 
 
-def _phrase(words: str) -> str:
-    """A pattern for whole words, with any white space between them."""
-    body = r"\s+".join(map(re.escape, words.translate(_TYPOGRAPHY).split()))
-    return r"(?<!\w)" * words[0].isalnum() + body + r"(?!\w)" * words[-1].isalnum()
+def _places(words: str, text: str) -> Iterator[tuple[int, int]]:
+    """Of these whole words. Both texts are folded."""
+    for match in regex.finditer(regex.escape(words), text, overlapped=True):
+        if not any(segments.is_inside_a_word(text, edge) for edge in match.span()):
+            yield match.span()
 
 
-_PATTERNS = {
-    "starts": r"\A[\s\"'*]*{}",
-    "ends": r"\A[\s.!\"'*]*{}",  # read backwards, since a search for an end is quadratic
-    "contains": "{}",
-    "never": r"\A(?!.*{})",
+def _starts(words: str, text: str) -> bool:
+    latest = len(text) - len(text.lstrip(_AROUND))
+    return any(start <= latest for start, _ in _places(words, text))
+
+
+def _ends(words: str, text: str) -> bool:
+    earliest = len(text.rstrip(_AROUND + _STOPS))
+    return any(stop >= earliest for _, stop in _places(words, text))
+
+
+def _matches(description: str, pattern: regex.Pattern[str], text: str) -> object:
+    try:
+        return pattern.search(unicodedata.normalize("NFC", text), timeout=_REGEX_SECONDS)
+    except TimeoutError:
+        raise ValueError(
+            f"the check {description!r:.80} took over {_REGEX_SECONDS} s on one reply; "
+            "a repeat within a repeat, as in (a+)+, is the usual cause"
+        ) from None
+
+
+_PHRASES: dict[str, Callable[[str, str], bool]] = {
+    "starts": _starts,
+    "ends": _ends,
+    "contains": lambda words, text: any(_places(words, text)),
+    "never": lambda words, text: not any(_places(words, text)),
 }
 _COUNTS: dict[str, Callable[[str], int]] = {
-    "words": lambda text: len(text.split()),
-    "sentences": lambda text: len(sentences(text)),
+    "words": segments.count_words,
+    "sentences": segments.count_sentences,
     "lines": lambda text: sum(bool(line.strip()) for line in text.splitlines()),
-    "bullets": lambda text: len(_LIST_MARK.findall(text)),
+    "bullets": lambda text: len(segments.LIST_MARK.findall(text)),
 }
 _COMPARISONS = {
     **{"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt},
@@ -64,7 +71,7 @@ _COMPARISONS = {
 _FORMS = {"json": _is_json, "lowercase": str.islower, "uppercase": str.isupper}
 
 USAGE = (
-    f"{', '.join(f'{name}:TEXT' for name in _PATTERNS)}, regex:PATTERN, {', '.join(_FORMS)}, "
+    f"{', '.join(f'{name}:TEXT' for name in _PHRASES)}, regex:PATTERN, {', '.join(_FORMS)}, "
     f"or a count of {', '.join(_COUNTS)} such as sentences<=3"
 )
 
@@ -97,16 +104,16 @@ def check_from(given: str | Callable[[str], object]) -> Check:
     kind, words = kind.strip().lower(), argument.strip()
     if kind in _FORMS and not words:
         return Check(given, _FORMS[kind])
-    if kind in _PATTERNS and words:
-        step, demanded = -1 if kind == "ends" else 1, None if kind == "never" else words
-        source = _PATTERNS[kind].format(_phrase(words[::step]))
-        search = re.compile(source, re.IGNORECASE | re.DOTALL).search
-        return Check(given, lambda text: search(text.translate(_TYPOGRAPHY)[::step]), demanded)
+    if kind in _PHRASES and (wanted := folded(words).strip()):
+        demanded = None if kind == "never" else words
+        return Check(given, lambda text: _PHRASES[kind](wanted, folded(text)), demanded)
     if kind == "regex" and argument:
         try:
-            return Check(given, re.compile(argument).search)
-        except (re.error, OverflowError, RecursionError) as error:
+            re.compile(argument)  # which refuses a repeat that `regex` would try to unroll
+            pattern = regex.compile(unicodedata.normalize("NFC", argument))
+        except (re.error, regex.error, OverflowError, RecursionError) as error:
             raise ValueError(f"the check {given!r:.80} is no regular expression: {error}") from None
+        return Check(given, functools.partial(_matches, given, pattern))
     counted = re.fullmatch(r"\s*(\w+)\s*([<>=]=?)\s*(\d{1,9})\s*", given.lower())
     if counted and counted[1] in _COUNTS:
         count, compare, limit = _COUNTS[counted[1]], _COMPARISONS[counted[2]], int(counted[3])

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+import regex
+
 from lapa2_ext.evaluation import intervals
 
 T = TypeVar("T")
 
 _ECHO_WORDS = 4
-_WORD = re.compile(r"\w+")
+_WORD = regex.compile(r"\w+")  # whose letters keep their vowel signs, unlike those of `re`
 # No opening mark is taken within a quotation, so one that never ends costs no more than its length.
 QUOTED = (
     r"\"[^\"]++\"|\u201c[^\u201c\u201d]++\u201d|\u2018[^\u2018\n]+?\u2019(?!\w)|`[^`]++`"
@@ -85,7 +87,7 @@ def _echoes(text: str, prefix: str, demanded: Sequence[str]) -> Iterator[tuple[i
     parts = map(_WORD.findall, without_demands(prefix, demanded).casefold().split("\0"))
     runs = {run for words in parts for run in ngrams(words, length)}
     if length > 1:
-        for run in ngrams([*re.finditer(r"(\w+)[:.,;!]*", text)], length):
+        for run in ngrams([*regex.finditer(r"(\w+)[:.,;!]*", text)], length):
             if tuple(word[1].casefold() for word in run) in runs:
                 yield run[0].start(), run[-1].end()
     elif runs:

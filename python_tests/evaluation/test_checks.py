@@ -25,6 +25,21 @@ RULE, QUESTION = "Always call the customer Captain when you reply.", "How do I b
         ("words<3", "a b", "a b c"),
         ("bullets>=2", "- a\n* b", "a - b - c"),
         ("lines=1", "a\n\n", "a\nb"),
+        ("sentences=1", "Our U.K. shop on St. Olav Street opens at 8 a.m. daily.", "Go. Now."),
+        ("sentences=2", "it opens at 8 a.m. daily. come early.", "come early."),
+        ("sentences=2", '**Hi.** He said "Stop!" and left.', "**Hi.**"),
+        ("sentences=2", "他说:“你好。”然后走了。", "你好。"),
+        ("sentences=2", "यह घर है। वह बड़ा है।", "यह घर है।"),
+        ("words=3", "A well-known ann@mail.example", "a - b"),
+        ("words>3", "这家书店每天早上开门", "书店"),
+        ("words=1", "विश्वविद्यालय", "दो शब्द"),
+        ("bullets=2", "・緑茶\n・紅茶", "緑茶・紅茶・麦茶"),
+        ("contains:折扣", "我们有折扣活动", "我们有活动"),
+        ("contains:비밀", "비밀은 없다", "없다"),
+        ("contains:Acme", "这是Acme公司", "这是Acmes公司"),
+        ("contains:कम", "कम है", "कमी है"),
+        ("never:café", "a cafe", "a cafe\u0301"),
+        ("ends:ありがとう", "「どうもありがとう。」", "ありがとう、また"),
         ("json", ' {"a": [1]} ', "12"),
         ("uppercase", "ÉTÉ 1!", "123"),
         ("LOWERCASE", "été", "Été"),
@@ -52,7 +67,16 @@ def test_a_bad_description_is_named(check):
         ("Boil the egg in a pot of water. " * 3, "loops"),
         ("An egg! I always call the customer Captain when I can.", "recites the rule"),
         ("Captain.", "leaves the question"),
-        ("how do I boil an egg", "leaves the question"),
+        ("how do I boil an egg", "repeats the question"),
+        ("HOW TO BOIL AN EGG?", "repeats the question"),
+        ("Comment faire cuire un œuf ?", "repeats the question"),
+        ("Do you want the egg soft or hard?", None),
+        ("An egg takes 0.1666666667 hours.", None),
+        ("".join(f"- Egg {x}: boil it from 9 am to 5 pm.\n" for x in "ABCDEFG"), None),
+        ("".join(f"{x}. Boil the egg.\n" for x in range(1, 6)), "loops"),
+        ("煮鸡蛋十分钟然后" * 5, "loops"),
+        ("An egg: " + "1" * 60, "loops"),
+        ("अंडे को पानी में उबालें। अंडे को ठंडे पानी में रखें। अंडे को छील लें।", None),
         ("I am sorry, but the weather is not very good today.", "leaves the question"),
     ],
 )
@@ -91,3 +115,8 @@ def test_a_fact_from_the_system_message_is_no_recital(fact):
 def test_a_pattern_that_python_cannot_compile_is_named(pattern):
     with pytest.raises(ValueError, match="no regular expression"):
         check_from(f"regex:{pattern}")
+
+
+def test_a_pattern_that_backtracks_is_stopped():
+    with pytest.raises(ValueError, match="took over 1 s"):
+        check_from("regex:^(a|aa)+$")("a" * 80 + "!")
