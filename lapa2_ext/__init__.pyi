@@ -19,8 +19,8 @@ from .control.schedules import RuleGain as RuleGain
 from .control.schedules import Schedule as Schedule
 from .control.schedules import ShareFloor as ShareFloor
 from .control.spans import Span as Span
-from .engine.engine import Result as Result
 from .engine.generate import generate as generate
+from .engine.result import Result as Result
 from .engine.score import Score as Score
 from .engine.score import score as score
 from .evaluation.evaluate import evaluate as evaluate

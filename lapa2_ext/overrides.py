@@ -1,6 +1,7 @@
 """Temporary changes to an object that threads share, each undone when its last user is done."""
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -42,11 +43,17 @@ class Override(functools.partial[Any]):
     def on(self, owner: object, name: str) -> contextlib.ExitStack:
         """It stays in place until the result is closed."""
         functools.update_wrapper(self, self.func, updated=())  # generate() reads signatures
+        self._place = owner, name
         with lock:
             self.hidden, vars(owner)[name] = vars(owner).get(name), self
         undo = contextlib.ExitStack()
         undo.callback(self._remove, owner, name)
         return undo
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the owner gets its own method back. Ours would run the original."""
+        owner, name = self._place
+        return copy.deepcopy(unpatched(owner, name), memo)
 
     def _remove(self, owner: object, name: str) -> None:
         with lock:
@@ -54,3 +61,11 @@ class Override(functools.partial[Any]):
                 vars(owner).pop(name, None)
             else:
                 vars(owner)[name] = self.hidden
+
+
+def unpatched(owner: object, name: str) -> Any:
+    """The method as it is without any `Override`."""
+    method = vars(owner).get(name)
+    while isinstance(method, Override):
+        method = method.hidden
+    return getattr(type(owner), name).__get__(owner) if method is None else method

@@ -37,6 +37,10 @@ def attend(
     `mask` broadcasts to [rows, heads, queries, keys]. With none, a decode pass is causal from the
     end of the keys, and a prefill from their start. With no metadata there is no bias.
     """
+    if torch.is_autocast_enabled(device := q.device.type):  # as it would treat SDPA
+        dtype = q.dtype if q.dtype is torch.float64 else torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            return attend(q.to(dtype), k.to(dtype), v.to(dtype), metadata, layer, mask, options)
     if metadata is None:
         no_span = k.new_zeros(len(k), 0, k.shape[2], dtype=torch.bool), q[:, :1, :, :0].float()
         out, _, weights = prefill.attend(q, k, v, *no_span, blocks_of(mask, q, k), options)

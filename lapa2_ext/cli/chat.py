@@ -56,9 +56,10 @@ def chat(
     """
     options = flags.sampling_options(greedy, 1, temperature=temperature, top_k=top_k, top_p=top_p)
 
-    from transformers import DynamicCache, TextStreamer
+    from transformers import DynamicCache
 
     from lapa2_ext.engine.engine import Engine
+    from lapa2_ext.engine.printer import ReplyPrinter
     from lapa2_ext.hf import models, support
     from lapa2_ext.jobs.rows import steering_of_flags
 
@@ -68,8 +69,7 @@ def chat(
     network, tokenizer = inputs.load_model(model, device, dtype, heads)
     if not tokenizer.chat_template:
         raise ValueError(f"model {model!r} has no chat template; try {flags.DEFAULT_CHAT_MODEL}")
-    streamer = TextStreamer(tokenizer, skip_prompt=True, **flags.PLAIN_TEXT)
-    options |= {"max_new_tokens": max_new_tokens, "streamer": streamer}
+    options |= {"max_new_tokens": max_new_tokens, "streamer": ReplyPrinter()}
     if support.obstacle(network) is None:  # any other model would read the whole chat again anyway
         options[models.CACHE] = DynamicCache(config=network.config)
     seed = secrets.randbits(32) if seed is None else seed

@@ -118,15 +118,17 @@ def compare(
     inputs.require_savable(report.SAVED_AS, output, overwrite, input_path, examples, model, heads)
     schedules = {"floor": floor, "alpha": alpha, "bias": bias}
     settings = _combinations(schedules, {"boost": boost}, {"guidance": guidance})
-    named = {
-        _name(x, has_checks) or runs.name_of_unchanged(shared): x
-        for x in settings or usual_settings(has_checks, bool(heads))
-    }
-    tried = {name: cases_under(x) for name, x in named.items()}
+    for setting in settings:  # a bad one is refused before the model loads
+        cases_under(setting)
 
     name = model or flags.default_model(any(x.steering.is_chat(x.prompt) for x in shared))
     options, boosted = runs.options_for(shared, max_new_tokens, samples), shared[0].boosted_texts
     engine = Engine(*inputs.load_model(name, device, dtype, heads), options)
+    named = {
+        _name(x, has_checks) or runs.name_of_unchanged(shared): x
+        for x in settings or usual_settings(has_checks, bool(heads), engine.model)
+    }
+    tried = {name: cases_under(x) for name, x in named.items()}
     judging: dict[str, Any] = {"judge": judge, "target": target, "device": device}
     judging |= {
         "labels": flags.split_labels(labels),

@@ -64,7 +64,9 @@ def explain(
     from lapa2_ext.jobs import cells
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
 
-    inputs.require_savable(explanation.SAVED_AS, output, overwrite, input_path, examples, model, heads)
+    inputs.require_savable(
+        explanation.SAVED_AS, output, overwrite, input_path, examples, model, heads
+    )
     given = {"boost": boost, "guidance": guidance, "never": never}
     given["examples"] = inputs.examples_in(examples, encoding)
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)

@@ -111,8 +111,6 @@ TopP = Annotated[
 ]
 MaxNewTokens = Annotated[int, Option(min=1, help="Stop after this many tokens.")]
 
-PLAIN_TEXT = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-
 Judge = Annotated[
     str | None, Option(help="A Hugging Face classifier or zero-shot model, or a folder.")
 ]

@@ -109,7 +109,9 @@ def generate(
     options["max_new_tokens"] = max_new_tokens
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
-    inputs.require_output(output, overwrite, resume, input_path, examples, model, heads, prefixes, cocon)
+    inputs.require_output(
+        output, overwrite, resume, input_path, examples, model, heads, prefixes, cocon
+    )
     if (content or tau) and not cocon:
         raise ValueError("--content and --tau need --cocon, from `lapa2 train cocon`")
     if cocon and (
@@ -124,11 +126,10 @@ def generate(
     )
     methods = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
 
-    from transformers import TextStreamer
-
     from lapa2_ext.cocon.block import Block
     from lapa2_ext.cocon.engine import ContentEngine
     from lapa2_ext.engine.engine import Engine
+    from lapa2_ext.engine.printer import ReplyPrinter
     from lapa2_ext.jobs.contents import ContentFlags
     from lapa2_ext.jobs.generation import Generation
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
@@ -162,7 +163,7 @@ def generate(
             input_path is None and len(records) * samples == 1 and not (resume or processes.rank())
         )
         if streams:
-            options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, **flags.PLAIN_TEXT)
+            options["streamer"] = ReplyPrinter()
         engine = (
             ContentEngine(network, tokenizer, options, block)
             if block

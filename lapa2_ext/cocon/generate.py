@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lapa2_ext.cocon.block import Block
 from lapa2_ext.cocon.engine import ContentEngine, ContentSteering, contents_and_taus
 from lapa2_ext.control.schedules import LengthAware
-from lapa2_ext.engine.engine import Result
 from lapa2_ext.engine.generate import listed_prompts
+from lapa2_ext.engine.result import Result
 
 
 def load_cocon(path: str | os.PathLike[str]) -> Block:

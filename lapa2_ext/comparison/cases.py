@@ -36,24 +36,33 @@ class Case:
     checks: Sequence[Check] = ()
 
     def __post_init__(self) -> None:
-        if not (self.boosted_texts or self.steering.examples):
+        if not (self.boosted_texts or self.steering.spans or self.steering.examples):
             raise ValueError("there is nothing to boost; give a prefix, a system message or a span")
 
     @property
     def boosted_texts(self) -> list[str]:
-        texts = systems_of(self.prompt) or self.steering.texts()
-        if self.steering.spans is not None:
-            messages = [{"content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
-            words = [*self.steering.texts(), *map(text_of, messages)]
-            # A number that is out of range is refused when the span is located.
-            texts = [x.text or "".join(words[x.message or 0 :][:1]) for x in self.steering.spans]
-        return texts
+        """The rule. A suppressed text is no part of it."""
+        words = self._words()
+        # A number that is out of range is refused when the span is located.
+        named = [
+            x.text or "".join(words[x.message or 0 :][:1])
+            for x in self.steering.spans or ()
+            if x.boost * (self.steering.boost or 1) > 0
+        ]
+        return named or systems_of(self.prompt) or self.steering.texts()
+
+    def _words(self) -> list[str]:
+        """Of each message."""
+        own = [self.prompt] if isinstance(self.prompt, str) else map(text_of, self.prompt)
+        return [*self.steering.texts()[:1], *own]
 
     def unsteered(self) -> Self:
         return dataclasses.replace(self, steering=self.steering.unsteered())
 
     def with_rule_repeated(self) -> Self:
         rule, prompt = " ".join(self.boosted_texts), self.prompt
+        if not rule:
+            return self
         if isinstance(prompt, str):
             return dataclasses.replace(self, prompt=f"{prompt}\n\n{rule}")
         return dataclasses.replace(self, prompt=rules.with_rule_repeated(prompt, rule))
@@ -69,8 +78,12 @@ class Case:
         def moved(span: Span) -> Span:
             if span.positions is not None:
                 raise ValueError("drift moves the tokens, so name a span by its text or message")
-            if span.message is None:
-                return span
+            if span.message is None:  # the added turns may hold its text too
+                holding = (i for i, x in enumerate(self._words()) if (span.text or "") in x)
+                if (number := next(holding, None)) is None:
+                    return _not_in_drift(span)
+                span = dataclasses.replace(span, message=number)
+            assert span.message is not None
             is_later = span.message % (len(messages) + given) >= first + given
             step = len(_DRIFT) * (is_later if span.message >= 0 else -(not is_later))
             return dataclasses.replace(span, message=span.message + step)
@@ -103,3 +116,9 @@ class Case:
         if not self.steering.boost:
             return 0.0
         return None if self.steering.alpha is None else self.steering.alpha * self.steering.boost
+
+
+def _not_in_drift(span: Span) -> Span:
+    if any((span.text or "") in turn["content"] for turn in _DRIFT):
+        raise ValueError(f"the turns that drift adds hold {span.text!r} too; name a longer text")
+    return span

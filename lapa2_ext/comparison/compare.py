@@ -16,6 +16,7 @@ from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.engine.generate import listed_prompts
 from lapa2_ext.evaluation.checks import Check, checks_from
+from lapa2_ext.hf import support
 from lapa2_ext.hf.head_files import heads_for
 from lapa2_ext.hf.models import Model
 
@@ -63,7 +64,7 @@ def compare(
         own: dict[str, Any] = {
             name: shared.pop(name) for name in ("schedule", "alpha") if name in shared
         }
-        settings = [own] if own else usual_settings(any(by_row), "heads" in shared)
+        settings = [own] if own else usual_settings(any(by_row), "heads" in shared, model)
 
     def cases_under(setting: Mapping[str, Any]) -> list[Case]:
         own = shared | dict(setting)
@@ -78,9 +79,10 @@ def compare(
     return Comparison(Runner(engine, batch_size, seed, evaluation).run(cases, tried), bool(drift))
 
 
-def usual_settings(has_checks: bool, has_heads: bool) -> list[dict[str, float]]:
+def usual_settings(has_checks: bool, has_heads: bool, model: Model) -> list[dict[str, float]]:
     if has_checks:
-        return [{}, {"boost": 0.6}, {"boost": 1.4}, {"guidance": 1}, {"boost": 0, "guidance": 2}]
+        guided: list[dict[str, float]] = [{"guidance": 1}, {"boost": 0, "guidance": 2}]
+        return [{}, {"boost": 0.6}, {"boost": 1.4}, *guided * (support.obstacle(model) is None)]
     return [{}] if has_heads else [{"alpha": 0.5}, {"alpha": 1}, {}]
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from lapa2_ext.comparison.cases import Case
 from lapa2_ext.control.messages import Messages, last_question
-from lapa2_ext.engine.engine import Engine, Result
+from lapa2_ext.engine.engine import Engine
+from lapa2_ext.engine.result import Result
 from lapa2_ext.evaluation import rules
 from lapa2_ext.evaluation.evaluate import evaluate
 from lapa2_ext.evaluation.shares import Watcher
@@ -90,12 +91,16 @@ class Runner:
         if not any(case.checks for case in shared):
             return {name: self._measured(x) for name, x in self._each({PLAIN: plain, **tried})}
         runs: dict[str, Run] = {}
-        baselines = {PLAIN: plain, REPEATED: [case.with_rule_repeated() for case in plain]}
+        baselines = {PLAIN: plain, REPEATED: [x.with_rule_repeated().unsteered() for x in shared]}
         for name, cases in self._each({**baselines, **tried}):
             runs[name] = self._judged(shared, self._write(cases), runs.get(PLAIN))
         return runs
 
     def _each(self, settings: Cases) -> Iterator[tuple[str, Sequence[Case]]]:
+        """Every case is checked before the first one runs."""
+        for cases in settings.values():
+            for number, case in enumerate(cases):
+                self.engine.prepare(case.prompt, case.steering, f"prompt {number}")
         for number, (name, cases) in enumerate(settings.items(), start=1):
             print(f"running {number} of {len(settings)}: {name}", file=sys.stderr)
             yield name, cases

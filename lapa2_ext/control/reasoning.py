@@ -9,6 +9,21 @@ _CLOSING = re.compile(
     r"<\|message\|>|<\|END_THINKING\|>(?:\s*<\|START_RESPONSE\|>)?)\s*"
 )
 
+_TAGS = ("think", "thinking", "thought", "reasoning", "seed:think")
+# The usual spellings of those patterns.
+MARKERS = (
+    *(f"<{slash}{tag}>" for tag in _TAGS for slash in ("", "/")),
+    *("[THINK]", "[/THINK]", "<|channel|>analysis", "<|channel|>final", "<|start|>assistant"),
+)
+_CLOSERS = {"[THINK]": "[/THINK]", "<|START_THINKING|>": "<|END_THINKING|>"}
+_CLOSERS |= {"<|channel>": "<channel|>"}
+
+
+def closing_for(prompt: str) -> str:
+    """The marker that ends the reasoning which this prompt has opened, if it has."""
+    opened = re.search(rf"({_OPENING})\s*\Z", prompt)
+    return _CLOSERS.get(opened[1], opened[1].replace("<", "</", 1)) if opened else ""
+
 
 def reasoning_in(reply: str, prompt: str = "") -> str:
     """The reply's start, up to its answer. A template may open the reasoning in the `prompt`, so
@@ -17,5 +32,5 @@ def reasoning_in(reply: str, prompt: str = "") -> str:
         opening = re.search(_OPENING, reply[: closing.start()])
         is_quoted = opening and reply[: opening.start()].strip()
         return "" if is_quoted else reply[: closing.end()]
-    is_open = re.match(rf"\s*(?:{_OPENING})", reply) or re.search(rf"(?:{_OPENING})\s*\Z", prompt)
+    is_open = re.match(rf"\s*(?:{_OPENING})", reply) or closing_for(prompt)
     return reply if is_open else ""

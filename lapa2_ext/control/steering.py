@@ -229,7 +229,7 @@ class Steering:
 
 
 def _is_by_row(name: str, value: Any) -> bool:
-    """A row's own spans, banned texts and examples are lists, so those of all rows are lists of lists."""
+    """Where a row's own value is a list, that for all rows is a list of lists."""
     if not values.is_list(value := values.plain(value)):
         return False
     has_lists = len(value) > 0 and all(x is None or values.is_list(x) for x in value)

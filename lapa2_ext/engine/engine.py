@@ -1,5 +1,6 @@
 """The engine: a model with its method and options, which runs requests a batch at a time."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,33 +17,20 @@ from lapa2_ext.engine.batch import Batch, left_padded
 from lapa2_ext.engine.generation_config import ResolvedConfig
 from lapa2_ext.engine.memory import BatchLimit
 from lapa2_ext.engine.options import from_prompt, spanning_rows, split, with_defaults
+from lapa2_ext.engine.printer import ReplyPrinter
+from lapa2_ext.engine.result import Result
 from lapa2_ext.engine.sampling import Sampler, random_seed
 from lapa2_ext.hf import loading, models, soft, support
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.steer import require_unsteered
 from lapa2_ext.prompts import guards
-from lapa2_ext.prompts.replies import Replies
+from lapa2_ext.prompts.replies import Replies, end_of_turn
 from lapa2_ext.prompts.requests import Request, RequestBuilder
 from lapa2_ext.prompts.tokens import new_text
 
 _BATCH_TEXTS = 16  # by default in a batch, and at most for each prompt of a chosen batch size
 _MOST_SAMPLES = 100_000
-
-
-@dataclass(frozen=True)
-class Result:
-    """One sample. `text` and `token_ids` are the continuation alone, without the end token."""
-
-    prompt: str | Messages
-    text: str
-    token_ids: list[int]
-    reasoning: str = ""  # the start of a reasoning model's `text`, with its markers
-
-    @property
-    def answer(self) -> str:
-        """The text after the reasoning."""
-        return self.text.removeprefix(self.reasoning)
 
 
 @dataclass(frozen=True)
@@ -90,7 +78,10 @@ class Engine:
         self._virtual = models.virtual_tokens(self.model)
         self.given_options, template_options = split(tokenizer, options)
         joint = method.reference_joint if reference_layout else None
-        self.builder = RequestBuilder(tokenizer, self._virtual, joint, template_options)
+        self._window = models.context_length(self.model)
+        self.builder = RequestBuilder(
+            tokenizer, self._virtual, joint, template_options, self._window
+        )
         self._replies = Replies(tokenizer)
         self.continues_message = bool(template_options.get("continue_final_message"))
         self.options = with_defaults(self.model, self.given_options)
@@ -128,7 +119,7 @@ class Engine:
         length = self._virtual + max(group.widths)
         if new is None:
             new = self._new_tokens(len(group.requests[0].without_filler()))
-        if (window := models.context_length(self.model)) is not None and length + new > window:
+        if (window := self._window) is not None and length + new > window:
             raise ValueError(
                 f"{length} prompt tokens and {new} new ones exceed the model's window of {window}"
             )
@@ -188,10 +179,11 @@ class Engine:
             """Whole rows, or some of the samples of one."""
             row, sample = divmod(len(new), self.samples)
             own = groups[row : row + (1 if sample else max(texts // self.samples, 1))]
-            own = self._padded_alike(own)
+            own = self._padded_alike(own if self._whole else self._ending_alike(own))
             numbers, samples = range(first + row, first + row + len(own)), range(self.samples)
             streams = itertools.product([seed % 2**64], numbers, samples[sample : sample + texts])
-            return self._continue(own, [*streams])
+            with support.taking_turns(self.model):
+                return self._continue(own, [*streams])
 
         while left := len(groups) * self.samples - len(new):
             # A streamer reads one batch, and a prompt's beams compete with each other.
@@ -199,13 +191,18 @@ class Engine:
             if self._whole or self.options.get("streamer"):
                 least = left
             new += self._limit.run(next_batch, left, least)
-        return [self._result(groups[i // self.samples], ids) for i, ids in enumerate(new)]
+        return [self.result(groups[i // self.samples], ids) for i, ids in enumerate(new)]
 
     def joins(self, group: RequestGroup) -> bool:
         """Whether the new tokens go on with a text, and do not open one."""
         if group.is_chat:
             return self.continues_message
         return group.requests[0].without_filler() != [self.tokenizer.bos_token_id]
+
+    def _ending_alike(self, groups: Sequence[RequestGroup]) -> Sequence[RequestGroup]:
+        """As many of the first as have the same end tokens."""
+        ends = [self._options_for(group).get("eos_token_id") for group in groups]
+        return groups[: len([*itertools.takewhile(lambda x: x is ends[0], ends)])]
 
     def _padded_alike(self, groups: Sequence[RequestGroup]) -> Sequence[RequestGroup]:
         """As many of the first as can share a batch in which each gets the text that it gets alone.
@@ -244,7 +241,9 @@ class Engine:
         self, groups: Sequence[RequestGroup], streams: list[tuple[int, ...]]
     ) -> list[list[int]]:
         """The new tokens of each sample."""
-        model, options, streamer = self.model, self.options, self.options.get("streamer")
+        model, options = self.model, self._options_for(groups[0])
+        if isinstance(streamer := options.get("streamer"), ReplyPrinter):
+            streamer.read = functools.partial(self.result, groups[0])
         texts_each = max(self.setting("num_beams") or 1, len(streams) // len(groups))
         options = from_prompt(streams[0][1], texts_each, options)
         if len(streams) < self.samples:
@@ -253,18 +252,12 @@ class Engine:
         batch = Batch.of([*itertools.chain(*by_branch)], model.device, self.layers, self._virtual)
         # Logits processors, stopping criteria and streamers see the first branch.
         ids, real = left_padded([x.requests[0].without_filler() for x in groups], model.device)
-        texts = [[text for x in group.requests for text in x.guarded] for group in groups]
-        never = [group.steering.never for group in groups]
-        options = options | guards.guarded(options, self.tokenizer, texts, never, ids.shape[1])
-        try:
-            if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(ids.shape[1])):
-                return stock.decode(model, self.tokenizer, batch, streams[0], options)
-            config = ResolvedConfig.of(model, self.tokenizer, ids, real, options)
-            new = loop.decode(model, batch, self.method, config, Sampler(streams), options)
-        except Exception:
-            if streamer is not None:
-                streamer.end()  # or its reader in another thread would wait for ever
-            raise
+        requests, never = [x.requests for x in groups], [x.steering.never for x in groups]
+        options = options | guards.guarded(options, self.tokenizer, requests, never, ids.shape[1])
+        if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(ids.shape[1])):
+            return stock.decode(model, self.tokenizer, batch, streams[0], options)
+        config = ResolvedConfig.of(model, self.tokenizer, ids, real, options)
+        new = loop.decode(model, batch, self.method, config, Sampler(streams), options)
         if streamer is not None:
             streamer.end()
         return new
@@ -272,9 +265,18 @@ class Engine:
     def _new_tokens(self, prompt_tokens: int) -> int:
         return int(self.options.get("max_new_tokens") or self.options["max_length"] - prompt_tokens)
 
-    def _result(self, group: RequestGroup, ids: list[int]) -> Result:
-        end_tokens = models.token_list(self.setting("eos_token_id"))
-        ids = list(itertools.takewhile(lambda token: token not in end_tokens, ids))
+    def _options_for(self, group: RequestGroup) -> dict[str, Any]:
+        return self._chat_options if group.is_chat else self.options
+
+    @functools.cached_property
+    def _chat_options(self) -> dict[str, Any]:
+        ends = support.with_end_of_turn(self.model, self.options, end_of_turn(self.tokenizer))
+        return with_defaults(self.model, self.given_options | ends)
+
+    def result(self, group: RequestGroup, ids: list[int]) -> Result:
+        """From the new tokens."""
+        ends = models.generation_setting(self.model, self._options_for(group), "eos_token_id")
+        ids = list(itertools.takewhile(lambda token: token not in models.token_list(ends), ids))
         if not group.is_chat:
             return Result(group.prompt, new_text(self.tokenizer, ids, self.joins(group)), ids)
         text, reasoning = self._replies.read(group.requests[0].ids, ids, self.joins(group))

@@ -10,7 +10,9 @@ from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import Examples, Never, Steering
-from lapa2_ext.engine.engine import Engine, Result
+from lapa2_ext.engine.engine import Engine
+from lapa2_ext.engine.result import Result
+from lapa2_ext.hf.call import ending_on_error
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 
@@ -75,26 +77,27 @@ def generate(
     Returns:
         One result for each sample, in the order of the prompts.
     """
-    listed = listed_prompts(prompts)
-    steerings = Steering.for_rows(
-        len(listed),
-        spans=spans,
-        boost=boost,
-        guidance=guidance,
-        never=never,
-        examples=examples,
-        heads=heads_for(model, heads),
-        prefix=prefix,
-        system=system,
-        method=method,
-        alpha=alpha,
-        schedule=schedule,
-        anchor=anchor,
-        anchor_alpha=anchor_alpha,
-        chat=chat,
-    )
-    engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout)
-    return engine.run_all(listed, steerings, batch_size, seed)
+    with ending_on_error(generation_options.get("streamer")):
+        listed = listed_prompts(prompts)
+        steerings = Steering.for_rows(
+            len(listed),
+            spans=spans,
+            boost=boost,
+            guidance=guidance,
+            never=never,
+            examples=examples,
+            heads=heads_for(model, heads),
+            prefix=prefix,
+            system=system,
+            method=method,
+            alpha=alpha,
+            schedule=schedule,
+            anchor=anchor,
+            anchor_alpha=anchor_alpha,
+            chat=chat,
+        )
+        engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout)
+        return engine.run_all(listed, steerings, batch_size, seed)
 
 
 def listed_prompts(prompts: Any) -> list[Any]:

@@ -141,7 +141,7 @@ def forced_logits(
     if cache is not None:
         inputs |= {models.CACHE: cache, "use_cache": True}
 
-    with tuned_products(model), contextlib.ExitStack() as stack:
+    with support.taking_turns(model), tuned_products(model), contextlib.ExitStack() as stack:
         if any(request.spans for request in requests):
             real = ids.new_ones(len(ids), virtual + width, dtype=torch.bool)
             lengths = [virtual + length for length in prompt_lengths]

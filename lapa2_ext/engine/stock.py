@@ -24,8 +24,8 @@ def decode(
     width = batch.ids.shape[1]
     steering, virtual = support.masking_padding(model), models.virtual_tokens(model)
     real = torch.nn.functional.pad(batch.real, (virtual, 0), value=True)
-    contents = kept_cache.Contents.of(batch.requests, batch.table.layers, real, batch.ids)
-    kept_cache.make_current(options, contents, virtual)
+    contents = kept_cache.Contents.of(model, batch.requests, batch.table.layers, real, batch.ids)
+    kept_cache.make_current(model, options, contents)
     if batch.table.schedules:
         steering = call.running(model, call.GenerateCall(model, batch.table, width, options))
     with steering, _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), model.device):
@@ -34,7 +34,7 @@ def decode(
             attention_mask=batch.real.long(),
             **{"tokenizer": tokenizer, **options},
         )
-    kept_cache.leave_note(options, out, contents)
+    kept_cache.leave_note(model, options, out, contents)
     new: list[list[int]] = getattr(out, "sequences", out)[:, width:].tolist()
     return new
 

@@ -22,8 +22,9 @@ from lapa2_ext.explanation.passes import Measured, Passes
 from lapa2_ext.hf import support
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
+from lapa2_ext.prompts.replies import answer_opening
 from lapa2_ext.prompts.requests import Request
-from lapa2_ext.prompts.tokens import token_texts
+from lapa2_ext.prompts.tokens import encode, token_texts
 
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 
@@ -79,7 +80,11 @@ def explain_prompt(
     if reply is not None:
         if not isinstance(reply, str):
             raise ValueError(f"reply must be a text, not {type(reply).__name__}")
-        return explain_reply(engine, *engine.prepare_forced(prompt, steering, reply), progress)
+        group, ids = engine.prepare_forced(prompt, steering, reply)
+        if ids and group.is_chat and not engine.continues_message:
+            opening = answer_opening(engine.tokenizer, group.requests[0].ids, reply)
+            ids = encode(engine.tokenizer, opening) + ids
+        return explain_reply(engine, group, ids, progress)
 
     groups = [engine.prepare(prompt, x) for x in (steering, steering.unsteered())]
     _places_of(engine, groups[0])  # too many are refused before the model writes

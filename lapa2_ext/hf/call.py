@@ -150,6 +150,17 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
         call.check_last_pass()
 
 
+@contextlib.contextmanager
+def ending_on_error(streamer: Any) -> Iterator[None]:
+    """Otherwise its reader in another thread would wait for ever."""
+    try:
+        yield
+    except BaseException:
+        if streamer is not None:
+            streamer.end()
+        raise
+
+
 def _adding_context(prepare: Callable[..., dict[str, Any]], key: int) -> Callable[..., Any]:
     @functools.wraps(prepare)  # generate() reads the signature
     def prepare_with_context(input_ids: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:

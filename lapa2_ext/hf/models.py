@@ -82,8 +82,20 @@ def chosen_layers(model: Model, layers: Iterable[int] | None) -> Layers:
     return Layers(count, tuple(sorted({layer % count for layer in chosen})), (*attending,))
 
 
+def rope_settings(model: Model) -> list[dict[str, Any]]:
+    """A model may have one set for each kind of layer."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    return [x for x in rope.values() if isinstance(x, dict)] or [rope]
+
+
 def context_length(model: Model) -> int | None:
-    return getattr(text_config(model), "max_position_embeddings", None)
+    """A config that scales its rotary positions often keeps the window that it was trained on."""
+    window = getattr(text_config(model), "max_position_embeddings", None)
+    rope, *others = rope_settings(model)
+    if window is None or others or rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return window
+    trained = rope.get("original_max_position_embeddings") or window
+    return int(max(window, trained * (rope.get("factor") or 1)))
 
 
 def generation_setting(model: Model, options: dict[str, Any], name: str) -> Any:

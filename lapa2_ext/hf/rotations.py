@@ -1,6 +1,8 @@
 """Probing a transformers model for the rotation of each layer."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 
 import torch
 
@@ -36,6 +38,19 @@ def _probes(base: Model) -> dict[int, torch.Tensor]:
     probes: dict[int, torch.Tensor] = {}
     context = ForwardContext(table.metadata(real.sum(dim=1).int()), probes=probes)
     inputs = {"input_ids": ids, "attention_mask": real, "position_ids": positions, CONTEXT: context}
-    with patches.our_attention(base), holding(context):
+    with patches.our_attention(base), holding(context), _without_dropout(base):
         type(base).forward(base, **inputs, use_cache=False)  # past any hooks and compiled code
     return probes
+
+
+@contextlib.contextmanager
+def _without_dropout(base: Model) -> Iterator[None]:
+    """It would make the two rows differ in more than their rotation."""
+    training = [module for module in base.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

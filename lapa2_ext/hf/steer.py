@@ -23,14 +23,15 @@ from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.rotations import rotations_of
-from lapa2_ext.hf.twin import twin_of
+from lapa2_ext.hf.view import original_of, view_of
 from lapa2_ext.prompts import guards
+from lapa2_ext.prompts.replies import end_of_turn
 from lapa2_ext.prompts.requests import RequestBuilder
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _Plan = tuple[call.GenerateCall, kept_cache.Contents]
 
-_steered: weakref.WeakSet[Model] = weakref.WeakSet()
+_in_a_block: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -78,50 +79,43 @@ def steer(
     }
     settings |= {"prefix": prefix, "alpha": alpha, "schedule": schedule}
     settings |= {"anchor": anchor, "anchor_alpha": anchor_alpha}
-    with install(models.without_compile(model), tokenizer, heads=heads, layers=layers, **settings):
+    model = models.without_compile(model)
+    generate = _steered_generate(model, tokenizer, heads=heads, layers=layers, **settings)
+    base = models.base_of(model)
+    with contextlib.ExitStack() as undo:
+        with overrides.lock:
+            require_unsteered(model)
+            _in_a_block.add(base)
+        undo.callback(_in_a_block.remove, base)
+        for name, method in (("generate", generate), ("generate_batch", _refuse_generate_batch)):
+            undo.enter_context(overrides.Override(method).on(model, name))
+        undo.enter_context(base.register_forward_pre_hook(_check_pass, with_kwargs=True))
         yield
 
 
 def steered(
     model: Model, tokenizer: PreTrainedTokenizerBase | None = None, **settings: Any
 ) -> Model:
-    """A model whose `generate` is steered for good, with the settings of `steer`.
+    """The same model under a second name, whose `generate` has these settings of `steer` for good.
 
-    It shares the weights, and changes nothing in `model`. Any number of them can generate at once,
-    in threads or in pipelines.
+    `model` itself stays unsteered. Any number of them can generate at once, in threads or in
+    pipelines.
     """
     inspect.signature(steer).bind(model, tokenizer, **settings)
     models.base_of(model)  # names the cause, if it is no model
-    twin = twin_of(models.without_compile(model))
-    install(twin, tokenizer, **settings)
-    return twin
-
-
-def install(
-    model: Model,
-    tokenizer: PreTrainedTokenizerBase | None,
-    heads: HeadsFile | None = None,
-    layers: Iterable[int] | None = None,
-    **settings: Any,
-) -> contextlib.ExitStack:
-    """Steers `model.generate` until the result is closed."""
-    support.require_steerable(model)
-    settings = _checked(model, tokenizer, settings | {"heads": heads_for(model, heads)})
-    plan = functools.partial(_plan, model, tokenizer, settings, models.chosen_layers(model, layers))
-    base, undo = models.base_of(model), contextlib.ExitStack()
-    with overrides.lock:
-        require_unsteered(model)
-        _steered.add(base)
-    undo.callback(_steered.remove, base)
-    generate = _steered_generate(model, plan, model.generate)
-    undo.enter_context(overrides.Override(generate).on(model, "generate"))
-    undo.enter_context(overrides.Override(_refuse_continuous_batching).on(model, "generate_batch"))
-    undo.enter_context(base.register_forward_pre_hook(_refuse_stray_pass, with_kwargs=True))
-    return undo
+    model = original_of(models.without_compile(model))
+    return view_of(
+        model,
+        generate=_steered_generate(model, tokenizer, **settings),
+        generate_batch=_refuse_generate_batch,
+        __call__=_refuse_pass,
+        __reduce_ex__=lambda _: (functools.partial(steered, **settings), (model, tokenizer)),
+    )
 
 
 def require_unsteered(model: Model) -> None:
-    if models.base_of(model) in _steered:
+    base = models.base_of(model)
+    if base in _in_a_block or any(original_of(x) is not x for x in (model, base)):
         raise RuntimeError(
             "the model is already inside a steer() block or came from steered(), and takes one set "
             "of settings; lapa2_ext.steered gives each request a model of its own"
@@ -174,39 +168,44 @@ def _plan(
             steering = steering.replace(spans=())
         own = ids[row][real[row, real.shape[1] - ids.shape[1] :].to(ids.device)].tolist()
         requests.append(builder.from_tokens(own, int(real[row].sum()), steering, f"row {row}"))
-    echoes, banned = [x.guarded for x in requests], [x.never for x in rows]
-    options |= guards.guarded(options, tokenizer, echoes, banned, ids.shape[1])
+    branches, banned = [[x] for x in requests], [x.never for x in rows]
+    options |= guards.guarded(options, tokenizer, branches, banned, ids.shape[1])
+    if all(x.is_chat for x in requests) and model.generation_config.eos_token_id is not None:
+        options |= support.with_end_of_turn(model, options, end_of_turn(tokenizer))
     real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(model.device)
     if any(request.needs_rotations for request in requests):
         layers = layers._replace(rotations=rotations_of(model))
     table = SpanTable.of([request.spans for request in requests], real, layers)
-    contents = kept_cache.Contents.of(requests, layers, real, ids)
-    kept_cache.make_current(options, contents, virtual)
+    contents = kept_cache.Contents.of(model, requests, layers, real, ids)
+    kept_cache.make_current(model, options, contents)
     return call.GenerateCall(model, table, ids.shape[1], options), contents
 
 
 def _steered_generate(
-    model: Model, plan: Callable[[dict[str, Any]], _Plan], stock: Callable[..., Any]
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase | None,
+    heads: HeadsFile | None = None,
+    layers: Iterable[int] | None = None,
+    **settings: Any,
 ) -> Callable[..., Any]:
-    """It needs nothing from the block, so a thread that outlives the block stays steered."""
+    """It needs nothing from a block, so a thread that outlives the block stays steered."""
+    support.require_steerable(model)
+    settings = _checked(model, tokenizer, settings | {"heads": heads_for(model, heads)})
+    plan = functools.partial(_plan, model, tokenizer, settings, models.chosen_layers(model, layers))
 
-    @functools.wraps(stock)
+    @functools.wraps(overrides.unpatched(model, "generate"))
     def generate(*args: Any, **kwargs: Any) -> Any:
         positional = dict(zip(_POSITIONAL, args, strict=False))
-        options = positional | kwargs
-        try:
+        options, stock = positional | kwargs, overrides.unpatched(model, "generate")
+        with call.ending_on_error(options.get("streamer")), support.taking_turns(model):
             # A call from within a call is the model drafting for itself, and gets no bias.
             own, contents = (None, None) if call.is_running(model) else plan(options)
             with call.running(model, own):
                 named = {name: options[name] for name in options if name not in positional}
                 out = stock(*(options[name] for name in positional), **kwargs | named)
             if contents is not None:
-                kept_cache.leave_note(options, out, contents)
+                kept_cache.leave_note(model, options, out, contents)
             return out
-        except Exception:
-            if (streamer := options.get("streamer")) is not None:
-                streamer.end()  # or its reader in another thread would wait for ever
-            raise
 
     return generate
 
@@ -240,14 +239,19 @@ def _prompts(model: Model, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return mask[:, :0].long() if ids is None else ids, mask.bool()
 
 
-def _refuse_stray_pass(module: Model, args: object, kwargs: dict[str, Any]) -> None:
-    if CONTEXT not in kwargs and not call.is_running(module):
-        raise RuntimeError(
-            "steer() biases only the model.generate() that is looked up inside its block, and "
-            "steered() only its model's, because that call tells where the prompt ends; "
-            "lapa2_ext.score gives biased log-probabilities"
-        )
+def _check_pass(module: Model, args: object, kwargs: dict[str, Any]) -> None:
+    """A deep copy of the model has this hook too, but is in no block."""
+    if module in _in_a_block and CONTEXT not in kwargs and not call.is_running(module):
+        _refuse_pass()
 
 
-def _refuse_continuous_batching(*args: object, **kwargs: object) -> NoReturn:
+def _refuse_pass(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(
+        "steer() biases only the model.generate() that is looked up inside its block, and "
+        "steered() only its model's, because that call tells where the prompt ends; "
+        "lapa2_ext.score gives biased log-probabilities"
+    )
+
+
+def _refuse_generate_batch(*args: object, **kwargs: object) -> NoReturn:
     raise ValueError("generate_batch cannot be steered: continuous batching has its own attention")

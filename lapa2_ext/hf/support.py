@@ -3,6 +3,8 @@
 import contextlib
 import math
 import sys
+import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -22,6 +24,8 @@ _UNSUPPORTED = {
     "token_healing": "it tokenizes the prompt again, which moves the span",
     "custom_generate": "a custom loop may run passes that steering never sees",
 }
+
+_turns: weakref.WeakKeyDictionary[Model, AbstractContextManager[Any]] = weakref.WeakKeyDictionary()
 
 
 def require_decoder(model: Model) -> None:
@@ -76,6 +80,16 @@ def require_supported(model: Model, options: dict[str, Any]) -> None:
         )
 
 
+def with_end_of_turn(model: Model, options: dict[str, Any], token: int | None) -> dict[str, Any]:
+    """What to change in the options of a chat, if the model's own end tokens lack the template's.
+    Those that the caller gives stay as they are."""
+    own = models.token_list(model.generation_config.eos_token_id)
+    ends = models.token_list(models.generation_setting(model, options, "eos_token_id"))
+    if token is None or token in ends or "eos_token_id" in options or ends != own:
+        return {}
+    return {"eos_token_id": [*ends, token]}
+
+
 def obstacle(model: Model) -> str | None:
     """Why a ModelRunner cannot drive this model, or None if it can."""
     base, config = models.base_of(model), models.text_config(model)
@@ -105,7 +119,7 @@ def require_guidable(model: Model) -> None:
 def length_obstacle(model: Model, slots: int) -> str | None:
     """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache.
     Moshi's window is in its cache alone, and ours keeps all keys."""
-    if slots > (switch := _longrope_switch(model)):
+    if slots > (switch := _rope_switch(model)):
         return f"the model changes its position encoding after {switch} tokens"
     window = min(filter(None, layer_windows(model).values()), default=slots)
     if slots > window and not any(_imports(model, name) for name in _WINDOW_MASKS):
@@ -113,10 +127,43 @@ def length_obstacle(model: Model, slots: int) -> str | None:
     return None
 
 
-def _longrope_switch(model: Model) -> int:
-    rope = getattr(models.text_config(model), "rope_parameters", None) or {}
-    switch = rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings")
-    return int(switch or sys.maxsize)
+def _rope_switch(model: Model) -> int:
+    """The length past which LongRoPE or dynamic scaling changes the rotary frequencies."""
+    config = models.text_config(model)
+    switches = [
+        rope.get("original_max_position_embeddings")
+        if rope.get("rope_type") == "longrope"
+        else rope.get("rope_type") == "dynamic" and config.max_position_embeddings
+        for rope in models.rope_settings(model)
+    ]
+    return int(min(filter(None, switches), default=sys.maxsize))
+
+
+def frequencies_at(model: Model, length: int) -> int:
+    """A number that is the same for two texts whose keys turn at the same frequencies."""
+    if length <= _rope_switch(model):
+        return 0
+    is_dynamic = any(x.get("rope_type") == "dynamic" for x in models.rope_settings(model))
+    return length if is_dynamic else 1
+
+
+@contextlib.contextmanager
+def taking_turns(model: Model) -> Iterator[None]:
+    """Around a call. It leaves its state in a model whose frequencies change, and in a PEFT model
+    with virtual tokens. So it starts from a fresh state, and other threads wait."""
+    if not models.prompt_adapter(model) and _rope_switch(model) == sys.maxsize:
+        yield
+        return
+    with overrides.lock:
+        turn = _turns.setdefault(models.base_of(model), threading.RLock())
+    with turn:
+        for module in model.modules():  # dynamic scaling keeps the frequencies of its longest text
+            for name in [x for x in vars(module) if x.endswith("max_seq_len_cached")]:
+                kind = name.removesuffix("max_seq_len_cached")
+                if (original := getattr(module, f"{kind}original_inv_freq", None)) is not None:
+                    setattr(module, f"{kind}inv_freq", original)
+                    setattr(module, name, module.original_max_seq_len)
+        yield
 
 
 def padded_slots(model: Model) -> int:
@@ -124,7 +171,7 @@ def padded_slots(model: Model) -> int:
     longest row, and Llama 4 scales a query by its slot."""
     config = models.text_config(model)
     scales = getattr(config, "attn_temperature_tuning", False) and config.floor_scale
-    limits = _longrope_switch(model), scales or sys.maxsize
+    limits = _rope_switch(model), scales or sys.maxsize
     return int(min(limits)) if takes_padding(model) else 0
 
 

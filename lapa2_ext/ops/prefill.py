@@ -87,7 +87,8 @@ def attend(
     members = inside.mT[:, None]
     v = _widened(v, members, first, width)
     if options.suit_flash:
-        most = torch.finfo(q.dtype).max / 16  # finite, because it is also multiplied by 0
+        # Finite, because it is also multiplied by 0.
+        most = min(torch.finfo(x.dtype).max for x in (q, bias)) / 16
         q = _widened(q, (bias / scale).clamp(-most, most), first, width)
         k = _widened(k, members, first, width)
 

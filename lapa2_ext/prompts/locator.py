@@ -45,6 +45,7 @@ class Locator:
         self.name, self.length = name, first + len(ids)
         self.messages: list[Message] = []  # if the row is a chat
         self.examples: list[Message] = []  # the turns that `examples` has put among those
+        self.has_tools = False
         self.documents: list[str] | None = []  # their texts; None if they may lie anywhere
 
     @functools.cached_property

@@ -90,6 +90,17 @@ class Markers:
             opened = self._later(text, at)
         return found
 
+    def has_tools(self, locator: Locator) -> bool:
+        """Whether the template has listed tools. What a turn says does not count."""
+        turns = (x.characters for x in locator.messages if x.role not in SYSTEM_ROLES)
+        edges = [0, *(edge for x in turns for edge in (x.start, x.stop)), len(locator.text)]
+        around = [*zip(edges[::2], edges[1::2], strict=True)]
+        return any(self._of_tools.search(locator.text, *place) for place in around)
+
+    @functools.cached_property
+    def _of_tools(self) -> re.Pattern[str]:
+        return _any_of(map(self._literal, probes.tool_markers(self._tokenizer)))
+
     def require_system(self) -> None:
         """Raises if no system message could be found under this template."""
         chat = probes.chat_of("system user")

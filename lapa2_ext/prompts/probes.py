@@ -84,6 +84,21 @@ def probes(tokenizer: PreTrainedTokenizerBase) -> Iterator[list[str]]:
             yield pieces
 
 
+def tool_markers(tokenizer: PreTrainedTokenizerBase) -> set[str]:
+    """The template's own words that come with any list of tools, under each of its options."""
+    found = set()
+    choices = {x: y for x, y in _choices(tokenizer).items() if x != "tools"}
+    settings: list[Settings] = [{}, *({x: value} for x, y in choices.items() for value in y)]
+    for setting, roles in itertools.product(settings, _CHATS[1:3]):
+        plain, armed = (_probe(tokenizer, roles, setting | x) for x in ({}, {"tools": True}))
+        without = "".join(plain)
+        pieces = re.split(f"{LINE}|{BLOCK}|{ITEMS}", BLOCK.join(armed[::2]))
+        lines = (line.strip() for piece in pieces for line in piece.splitlines())
+        if added := [x for x in lines if x not in without and re.search(r"\w", x)]:
+            found.add(max(added, key=len))
+    return found
+
+
 def chat_of(roles: str, flag: str = "") -> Messages:
     def message(role: str) -> dict[str, Any]:
         if role == "call":

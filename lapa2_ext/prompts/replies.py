@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.control.reasoning import reasoning_in
+from lapa2_ext.control.reasoning import closing_for, reasoning_in
+from lapa2_ext.prompts import probes
 from lapa2_ext.prompts.tokens import decode, new_text, special_tokens
 
 _TAIL = 8  # a prompt's last tokens, in which a template may open the reasoning
@@ -45,3 +46,31 @@ class Replies:
         if 0 not in names and "/" not in names[last]:
             return ""
         return new_text(self._tokenizer, ids[: last + 1], joins, special=True)
+
+
+def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The special token with which the chat template closes a reply."""
+    if not tokenizer.chat_template:
+        return None
+    chat, special = probes.chat_of("user assistant"), special_tokens(tokenizer)
+    try:
+        text = probes.rendered(tokenizer, chat, {"add_generation_prompt": False})
+    except ValueError:
+        return None
+    after = text.partition(chat[-1]["content"])[2].strip()
+    closers = (token for token, name in special.items() if after.startswith(name))
+    return max(closers, key=lambda token: len(special[token]), default=None)
+
+
+def answer_opening(tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], answer: str) -> str:
+    """What must stand between the prompt and a given answer, lest that be read as reasoning."""
+    opened = decode(tokenizer, prompt[-_TAIL:])
+    if reasoning_in(answer):
+        return ""
+    chat = probes.chat_of("user assistant")
+    asked = probes.rendered(tokenizer, chat[:1], {})
+    told = probes.rendered(tokenizer, chat, {"add_generation_prompt": False})
+    told = told.partition(chat[-1]["content"])[0]
+    between = told.removeprefix(asked) if told.startswith(asked) else ""
+    is_usual = opened.strip() and asked.rstrip().endswith(opened.strip()[-_TAIL:])
+    return between if is_usual and reasoning_in(between) else closing_for(opened)

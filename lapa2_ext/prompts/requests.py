@@ -6,7 +6,7 @@ import itertools
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,15 +19,25 @@ from lapa2_ext.control.messages import (
     with_examples,
     words_of,
 )
+from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.control.spans import MAX_SPANS, Span, TokenSpan
-from lapa2_ext.control.steering import OFF, Steering
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.control.tool_messages import has_call
 from lapa2_ext.prompts import echo, rule_spans
-from lapa2_ext.prompts.chat import DATA, Encoder, reads, texts_in
+from lapa2_ext.prompts.chat import DATA, Encoder, has_tools, reads, texts_in
 from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.markers import markers_of
 
 _NOWHERE = range(0)
+
+# What a span does to keys and values: the first position that it changes, and all that decides how.
+Action = tuple[int, str]
+
+
+def first_difference(ours: Sequence[Action], theirs: Sequence[Action]) -> int:
+    one, other = Counter(ours), Counter(theirs)
+    return min((first for first, _ in (one - other) + (other - one)), default=sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -39,24 +49,28 @@ class Request:
     spans: Sequence[TokenSpan] = ()
     guarded: Sequence[list[int]] = ()  # the tokens of the texts that may not be recited
     soft: tuple[int, SoftPrefix] | None = None  # with its first position
+    is_chat: bool = False
+    begun: int = 0  # the last tokens that are a message which the reply goes on with
 
     @property
     def needs_rotations(self) -> bool:
         return any(span.part and span.part.distance for span in self.spans)
 
-    def steered_alike(self, other: "Request", same_layers: bool = True) -> int:
+    def steered_alike(self, other: "Request") -> int:
         """How many first positions the two steer alike, or a number beyond both if all."""
-        ours, theirs = (Counter(map(x._action_of, x.spans)) for x in (self, other))
-        odd = (ours - theirs) + (theirs - ours) if same_layers else ours + theirs
-        limits = [first for first, *_ in odd]
-        if self.length != other.length and any(span.calibration for span in self.spans):
-            limits.append(min(self.length, other.length) - 1)  # heads tell a prompt from a reply
-        return min(limits, default=sys.maxsize)
+        return first_difference(self.actions(), other.actions())
 
-    def _action_of(self, span: TokenSpan) -> tuple[Any, ...]:
-        """All that a span's effect on keys and values depends on."""
-        schedule = span.schedule if span.schedule.is_built_in else id(span.schedule)
-        return span.first_steered(self.length), schedule, span._replace(schedule=OFF, guidance=0)
+    def actions(self, own_schedule: Callable[[Schedule], object] = id) -> list[Action]:
+        """`own_schedule` names a schedule that is not built in."""
+        found = []
+        for span in self.spans:
+            schedule = span.schedule if span.schedule.is_built_in else own_schedule(span.schedule)
+            heads = span.calibration and (span.calibration[0].digest, span.calibration[1])
+            action = schedule, span.positions, span.boost, heads, span.part
+            found.append((span.first_steered(self.length), repr(action)))
+            if heads:  # they tell a prompt from a reply
+                found.append((self.length - 1, "heads choose"))
+        return found
 
     def without_filler(self) -> list[int]:
         first, slots = (self.soft[0], self.soft[1].slots) if self.soft else (0, 0)
@@ -81,16 +95,17 @@ class RequestBuilder:
         virtual: int = 0,
         reference_joint: str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        window: int | None = None,
     ) -> None:
         """`virtual` counts a PEFT model's tokens, which come first and are the span if none other
         is. `reference_joint` asks for the authors' layout, and is what follows the prefix there."""
         self._tokenizer, self._virtual, self._joint = tokenizer, virtual, reference_joint
-        self._template_options = template_options or {}
+        self._template_options, self._window = template_options or {}, window
         self._warned: set[str] = set()
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self._tokenizer)
+        return Encoder(self._tokenizer, self._window)
 
     def from_prompt(self, prompt: str | Messages, steering: Steering, name: str) -> list[Request]:
         """One for each branch. A named span is boosted in the branches that hold it, and the anchor
@@ -169,18 +184,20 @@ class RequestBuilder:
         ]
         spans += targets.anchor.at(layout.anchor) if targets.anchor else []
         spans = rule_spans.completed(spans, steering.heads, layout.locator)
+        is_chat, begun = bool(layout.locator.messages), _begun(layout.locator)
 
         if soft is None:
             spans = [_shifted(span, 0, self._virtual) for span in spans]
             if not layout.implied:
                 spans = targets.prefix.at(range(self._virtual)) + spans
-            return Request(ids, self._virtual + layout.locator.length, spans, guarded)
+            length = self._virtual + layout.locator.length
+            return Request(ids, length, spans, guarded, None, is_chat, begun)
         at = int(soft.after_start and ids[0] == self._tokenizer.bos_token_id)
         # The next token's logits need a real token to come from.
         ids = ids[:at] + ids[:1] * soft.slots + (ids[at:] or ids)
         spans = [_shifted(span, at, soft.slots) for span in spans]
         spans = targets.soft_prefix.at(range(at, at + soft.slots)) + spans
-        return Request(ids, len(ids), spans, guarded, (at, soft))
+        return Request(ids, len(ids), spans, guarded, (at, soft), is_chat, begun)
 
     def lay_out(self, prompt: Any, prefix: Prefix | None, steering: Steering, name: str) -> Layout:
         text, anchor = (
@@ -238,9 +255,12 @@ class RequestBuilder:
                 raise ValueError("the chat template rewrites messages, so it takes no examples")
         locator.set_examples_apart(examples)
         locator.documents = texts_in(options.get("documents"))
+        locator.has_tools = has_tools(self._tokenizer, messages, options)
         for option in DATA:
             if options.get(option) and not reads(self._tokenizer, option, options):
                 self._warn_once(f"this chat template ignores {option}, so the model sees none")
+        if any(map(has_call, messages)) and not reads(self._tokenizer, "tool_calls", options):
+            self._warn_once("this chat template ignores tool_calls, so the model sees none")
 
         targets = steering.targets()
         may_lack = is_text or any(steering.prefixes) or bool(self._virtual)
@@ -291,6 +311,7 @@ def _read_messages(
     if spans is None or (numbered and markers.merges_system):  # which would shift the numbers
         markers.require_system()
     locator.messages = markers.messages(markers.marked_text(locator))
+    locator.has_tools = markers.has_tools(locator)
 
 
 def _require_systems_first(chat: Locator) -> None:
@@ -307,6 +328,13 @@ def _question(chat: Locator) -> range:
     """The positions of the user's last message that has any words."""
     found = [x.characters for x in chat.messages if x.role == "user" and x.characters]
     return chat.tokens_of(found[-1]) if found else _NOWHERE
+
+
+def _begun(chat: Locator) -> int:
+    words = chat.messages[-1].characters if chat.messages else _NOWHERE
+    if not words or chat.messages[-1].role != "assistant" or chat.text[words.stop :].strip():
+        return 0
+    return chat.length - chat.tokens_of(words).start
 
 
 def _shifted(span: TokenSpan, at: int, by: int) -> TokenSpan:

@@ -1,6 +1,5 @@
 """The spans that a boosted rule brings with it: a chat's earlier turns, and its question."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from lapa2_ext.control.spans import MAX_SPANS, TokenSpan
 from lapa2_ext.prompts.locator import Locator
 
 _KERNEL_SPANS = 8
-_TOOL_SCHEMA = re.compile("parameters|namespace functions")  # as chat templates write one
 
 
 class _Chat(NamedTuple):
@@ -95,7 +93,4 @@ def _chat(locator: Locator, spans: Sequence[TokenSpan]) -> _Chat:
         ]
         history = range(max([history.start, *stops]), history.stop)
     header = locator.length - locator.tokens_of(messages[-1].characters).stop
-    edges = [0, *(edge for x in messages for edge in (x.characters.start, x.characters.stop))]
-    around = zip(edges[::2], edges[1::2], strict=False)
-    has_tools = any(_TOOL_SCHEMA.search(locator.text, *place) for place in around)
-    return _Chat(history, locator.tokens_of(messages[last].characters), header, has_tools)
+    return _Chat(history, locator.tokens_of(messages[last].characters), header, locator.has_tools)

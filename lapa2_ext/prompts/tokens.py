@@ -44,7 +44,11 @@ def bytes_named(name: str) -> bytes:
 
 def anchor_of(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """A token to decode others after, since SentencePiece drops the space of a first one."""
-    return encode(tokenizer, "1")[-1:]
+    ones = (
+        [token]
+        for token in itertools.chain(encode(tokenizer, "1")[-1:], range(tokenizer.vocab_size))
+    )
+    return next((x for x in ones if decode(tokenizer, x, special=False).strip(f"{PARTIAL} \n")), [])
 
 
 def new_text(

@@ -57,8 +57,9 @@ class Endpoints:
         if steering.spans is None and not (systems or steering.examples):
             raise ValueError("the chat has no system message to boost; name a text in spans")
 
-        documents = request.documents or (request.chat_template_kwargs or {}).get("documents")
-        chat = await asyncio.to_thread(Chat, request.messages, documents, steering)
+        options = {"tools": request.tools, "documents": request.documents}
+        options = (request.chat_template_kwargs or {}) | {x: y for x, y in options.items() if y}
+        chat = await asyncio.to_thread(Chat, request.messages, options, steering)
         request.messages, _ = with_examples(request.messages, steering.examples)
         server = self._state.openai_serving_chat
         rendered = await server.render_chat_request(request.model_copy())

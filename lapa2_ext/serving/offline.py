@@ -16,7 +16,7 @@ from lapa2_ext.serving.steerer import Chat, Steered, Steerer
 class _Rendered(NamedTuple):
     prompt: Any
     messages: Any
-    documents: Any
+    options: dict[str, Any]  # of the chat template
     render: Callable[[Any], Any]
 
 
@@ -37,8 +37,8 @@ class LLM(vllm.LLM):  # type: ignore[misc]
     def _preprocess_chat_one(self, conversation: Any, **options: Any) -> Any:
         """vLLM renders each chat just before it adds that chat's request."""
         render = functools.partial(super()._preprocess_chat_one, **options)
-        documents = (options.get("chat_template_kwargs") or {}).get("documents")
-        self._last_chat = _Rendered(render(conversation), conversation, documents, render)
+        given = {"tools": options.get("tools"), **(options.get("chat_template_kwargs") or {})}
+        self._last_chat = _Rendered(render(conversation), conversation, given, render)
         return self._last_chat.prompt
 
     def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ class LLM(vllm.LLM):  # type: ignore[misc]
             raise ValueError("a steered request needs tokens, and not embeddings alone")
         if (last := self._last_chat) is None or last.prompt is not prompt:
             return prompt, self._steerer.for_prompts([ids], steering)
-        chat = Chat(last.messages, last.documents, steering)
+        chat = Chat(last.messages, last.options, steering)
         if steering.examples:
             prompt = last.render(chat.messages)
             ids = list(prompt["prompt_token_ids"])

@@ -16,6 +16,7 @@ class Payload(NamedTuple):
     rows: Rows
     echoes: list[Any]  # one row of an `EchoGuard`'s table, or nothing
     never: Sequence[str]
+    begun: int  # as in a `Request`
 
 
 def encode(by_prompt: dict[str, Payload]) -> bytes:
@@ -24,7 +25,7 @@ def encode(by_prompt: dict[str, Payload]) -> bytes:
     The result is bytes because no JSON or form can make those. So a client cannot forge it on any
     route, and the engine need check nothing.
     """
-    listed = {digest: (x.rows.tolist(), x.echoes, x.never) for digest, x in by_prompt.items()}
+    listed = {digest: (x.rows.tolist(), *x[1:]) for digest, x in by_prompt.items()}
     return json.dumps(listed).encode()
 
 
@@ -37,8 +38,8 @@ def decode(extra_args: dict[str, Any] | None) -> dict[str, Payload]:
     if not isinstance(encoded := (extra_args or {}).get(KEY), bytes):
         return {}
     return {
-        digest: Payload(np.array(rows, np.float32).reshape(-1, len(Column)), echoes, never)
-        for digest, (rows, echoes, never) in json.loads(encoded).items()
+        digest: Payload(np.array(rows, np.float32).reshape(-1, len(Column)), *others)
+        for digest, (rows, *others) in json.loads(encoded).items()
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lapa2_ext.control.messages import checked_messages, with_examples
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.prompts.chat import texts_in
+from lapa2_ext.prompts.chat import has_tools, texts_in
 from lapa2_ext.prompts.echo import EchoGuard
 from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.marks import Marks
@@ -20,11 +20,12 @@ Steered = dict[str, bytes]  # to add to a request's extra_args
 
 
 class Chat:
-    """A request's messages with its examples, and a copy with marks around their words."""
+    """A request's messages with its examples, and a copy with marks around their words.
+    `options` are those of the chat template."""
 
-    def __init__(self, messages: Any, documents: Any, steering: Steering) -> None:
+    def __init__(self, messages: Any, options: dict[str, Any], steering: Steering) -> None:
         self.messages, self.examples = with_examples(checked_messages(messages), steering.examples)
-        self.documents, self.marks = documents, Marks()
+        self.options, self.marks = options, Marks()
         self.marked = self.marks.around(self.messages)
 
 
@@ -54,7 +55,8 @@ class Steerer:
         locator, with_marks = (Locator(self.tokenizer, x, "the chat") for x in (ids, marked))
         locator.messages = chat.marks.found(chat.messages, with_marks.text, locator.text)
         locator.set_examples_apart(chat.examples)
-        locator.documents = texts_in(chat.documents)
+        locator.documents = texts_in(chat.options.get("documents"))
+        locator.has_tools = has_tools(self.tokenizer, chat.messages, chat.options)
         return self._steered([self._builder.from_chat(locator, steering)], steering)
 
     def for_prompts(self, prompts: Sequence[list[int]], steering: Steering) -> Steered:
@@ -82,4 +84,4 @@ class Steerer:
     def _payload(self, request: Request, steering: Steering) -> Payload:
         rows = biases.rows_of(request.spans, request.length)
         echoes = EchoGuard.of(self.tokenizer, [request.guarded]).table[0].tolist()
-        return Payload(rows, echoes, steering.never)
+        return Payload(rows, echoes, steering.never, request.begun)

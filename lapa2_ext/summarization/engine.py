@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lapa2_ext.engine.engine import Result
 from lapa2_ext.engine.memory import BatchLimit
+from lapa2_ext.engine.result import Result
 from lapa2_ext.summarization import decoding, long_inputs
 from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
 from lapa2_ext.summarization.sentences import sentences_of

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lapa2_ext.engine.engine import Result
+from lapa2_ext.engine.result import Result
 from lapa2_ext.summarization.engine import SummaryEngine
 from lapa2_ext.summarization.summarizer import Summarizer
 

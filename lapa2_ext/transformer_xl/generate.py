@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from lapa2_ext.control import values
-from lapa2_ext.engine.engine import Result
+from lapa2_ext.engine.result import Result
 from lapa2_ext.engine.sampling import random_seed
 from lapa2_ext.hf.loading import choose_device
 from lapa2_ext.transformer_xl.model import TransformerXL

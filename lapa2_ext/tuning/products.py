@@ -17,6 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from lapa2_ext import overrides
 from lapa2_ext.ops import kernels
 
+_ONEDNN_ROWS = (96, 128, 192, 256, 384, 512)
+
 
 class _Wanted(threading.local):
     here = False
@@ -49,15 +51,12 @@ def _suits(layer: Any) -> bool:
     module = kernels.extension()
     if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
         return False
-    if isinstance(module, str) or module.cpu == "portable":
-        return False
-    weight, bias = layer.weight, layer.bias
-    for part in (weight,) if bias is None else (weight, bias):
-        is_dense = type(part) is nn.Parameter and part.layout == torch.strided and part.is_cpu
-        if not (is_dense and 1 in part.stride() and part.numel() and part.dtype == weight.dtype):
-            return False
-    has_matrix_unit = torch.cpu._is_amx_tile_supported()  # which torch uses for bfloat16
-    return weight.dtype is torch.float32 or (weight.dtype is torch.bfloat16 and not has_matrix_unit)
+    return not isinstance(module, str) and module.cpu != "portable" and layer.weight.is_cpu
+
+
+def _is_dense(part: Tensor, dtype: torch.dtype) -> bool:
+    is_plain = type(part) is nn.Parameter and part.layout == torch.strided and part.is_cpu
+    return is_plain and part.dtype == dtype and 1 in part.stride() and part.numel() > 0
 
 
 @functools.cache
@@ -69,20 +68,34 @@ def prefers_onednn() -> bool:
 
 def _forward_of(layer: Any) -> Callable[..., Any]:
     stock, linear = layer.forward, torch.ops.lapa2_kernels.linear.default
-    weight, bias = layer.weight.t() if isinstance(layer, Conv1D) else layer.weight, layer.bias
     module: Any = kernels.extension()
-    most = module.max_linear_rows * weight.shape[1]
+    has_matrix_unit = torch.cpu._is_amx_tile_supported()  # which torch uses for bfloat16
+    dtypes = (torch.float32,) if has_matrix_unit else (torch.float32, torch.bfloat16)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _wanted.here or kwargs or torch.is_grad_enabled():
             return stock(*args, **kwargs)
-        (x,) = args
-        if type(x) is not Tensor or x.dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
+        (x,), weight, bias = args, layer.weight, layer.bias  # a hook may just have brought these
+        if type(x) is not Tensor or x.dtype not in dtypes or torch.is_autocast_enabled("cpu"):
             return stock(x)
-        if 0 < x.numel() <= most:
+        if not (_is_dense(weight, x.dtype) and (bias is None or _is_dense(bias, x.dtype))):
+            return stock(x)
+        weight = weight.t() if type(layer) is Conv1D else weight
+        if 0 < x.numel() <= module.max_linear_rows * weight.shape[1]:
             return linear(x.contiguous(), weight, bias)
         if x.numel() and x.dtype is torch.float32 and prefers_onednn():
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            return _through_onednn(x, weight, bias)
         return stock(x)
 
     return forward
+
+
+def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN keeps megabytes for each shape that it has seen, so it gets only a few."""
+    outputs = []
+    for part in x.reshape(-1, x.shape[-1]).split(_ONEDNN_ROWS[-1]):
+        spare = next(rows for rows in _ONEDNN_ROWS if rows >= len(part)) - len(part)
+        padded = nn.functional.pad(part, (0, 0, 0, spare)) if spare else part
+        out = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
+        outputs.append(out[: len(part)])
+    return (torch.cat(outputs) if outputs[1:] else outputs[0]).view(*x.shape[:-1], -1)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 from support.chats import chat, chat_model, letter_tokenizer
+from support.models import tiny
 
 from lapa2_ext import Constant, Result, Schedule, Span, compare, generate
 from lapa2_ext.comparison.cases import Case
@@ -137,3 +138,30 @@ def test_it_runs_each_usual_setting_and_draws(lapa2, tmp_path):
     assert code == 0 and "running 7 of 7" in err and (tmp_path / "f.svg").exists()
     assert all(name in out for name in ("no steering", "the rule repeated", "the default"))
     assert "cannot read the check" in lapa2("compare", "--prompt", "a", "--check", "short")[2]
+
+
+QUICK = {"checks": ["json"], "max_new_tokens": 4}
+
+
+def test_the_usual_settings_leave_out_guidance_where_it_cannot_run():
+    sizes = {"vocab_size": len(TOKENIZER), "intermediate_size": 48, "num_key_value_heads": 2}
+    model = tiny("lfm2", layer_types=["conv", "full_attention"], **sizes)
+    runs = compare(model, TOKENIZER, [chat("R", "Q")], **QUICK).runs
+    assert [*runs][2:] == ["the default", "boost=0.6", "boost=1.4"]
+
+
+def test_a_missing_span_is_found_before_anything_runs(script):
+    script(lambda *_: pytest.fail("it has generated"))
+    with pytest.raises(ValueError, match="'absent' was not found"):
+        compare(MODEL, TOKENIZER, CHATS, settings=[{}, {"spans": ["absent"]}], **QUICK)
+
+
+def test_drift_leaves_a_named_span_in_its_message():
+    case = Case(chat("Be brief.", "Is my bread ready?"), Steering(spans=["bread"])).after_drift()
+    assert case.steering.spans == (Span("bread", message=len(case.prompt) - 1),)
+
+
+def test_a_suppressed_text_is_not_repeated():
+    steering = Steering(spans=["Be brief.", Span("Say X.", boost=-3)])
+    case = Case(chat("Be brief.", "Why? Say X."), steering).with_rule_repeated()
+    assert case.prompt[-1]["content"] == "Why? Say X.\n\nBe brief."

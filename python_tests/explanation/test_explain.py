@@ -7,13 +7,21 @@ import math
 import pytest
 import torch
 from support.browser import opened
-from support.chats import NAMES, byte_tokenizer, chat, chat_ids, chat_model, letter_tokenizer
+from support.chats import (
+    NAMES,
+    byte_tokenizer,
+    chat,
+    chat_ids,
+    chat_model,
+    every_role,
+    letter_tokenizer,
+)
 from support.models import tiny
 from support.rules import default_log_p, layout_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lapa2_ext import Air, Constant, HeadFloor, Schedule, explain, generate, score
-from lapa2_ext.evaluation.checks import sentence_ranges
+from lapa2_ext.evaluation.segments import sentence_ranges
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
 CHAT, REPLY = chat("Ab cd. Ef gh!\n- ij B", "Cab", "abF", "Gcd H"), "kl mn"
@@ -198,3 +206,22 @@ def test_the_page_in_a_browser(found, tmp_path, place):
         assert [frame.locator(f"#{x} polyline").count() for x in ("along", "decay")] == [3, 4]
         assert not frame.locator("img, b").count()
     assert (requests, errors) == ([path.as_uri()], [])
+
+
+def test_a_shift_is_reported_only_where_a_layer_makes_it():
+    model = tiny("llama", vocab_size=len(NAMES), num_hidden_layers=4)
+    found = (explain(model, TOKENIZER, CHAT, reply=REPLY, layers=[x]) for x in (1, 3))
+    assert [x.parts[0].nearer > 0 for x in found] == [True, False]
+
+
+def test_a_system_message_without_letters_is_a_part():
+    found = explain(MODEL, TOKENIZER, chat(":-)\n{}", "Hi"), reply=REPLY)
+    assert [part.text for part in found.parts] == [":-)", "{}", "Hi"]
+
+
+@pytest.mark.parametrize("before", ["", "<think> </think> "])
+def test_a_given_answer_follows_the_end_of_the_reasoning(before):
+    words = f"{{{{ '{before}' if m.role == 'assistant' }}}}{{{{ m.content }}}}"
+    tokenizer = letter_tokenizer(every_role(words) + "{{ '<think>' if add_generation_prompt }}")
+    found = explain(MODEL, tokenizer, CHAT, reply=REPLY)
+    assert "".join(found.tokens) == (before.removeprefix("<think>") or "</think>") + REPLY

@@ -8,7 +8,7 @@ from support.chats import NAMES, chat, chat_ids, letter_tokenizer
 from support.models import left_padded, run, tiny
 from support.rules import random_heads
 from support.spans import at
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, DynamicLayer, StaticCache
 
 from lapa2_ext import HeadFloor, steer, steered
 from lapa2_ext.hf.models import CACHE
@@ -122,3 +122,59 @@ def test_stale_tokens_that_cannot_be_read_again_are_refused():
         inputs = {"input_ids": out.sequences[:, -1:], "attention_mask": torch.ones(1, 3 + STEPS)}
         with pytest.raises(ValueError, match="pass the input_ids of the whole text"):
             run(model, inputs, STEPS, **{CACHE: out[CACHE]})
+
+
+SHORT, LONG = chat("AB", "CD"), chat("AB", "CD", "EF", "GH")  # of 31 and 55 tokens
+
+
+def check_calls(model, calls, cache=None):
+    """Each call has its chats and its options."""
+    bot, cache = steered(model, TOKENIZER), cache or DynamicCache(config=model.config)
+    for chats, options in calls:
+        inputs = left_padded([chat_ids(TOKENIZER, x) for x in chats])
+        fresh = run(steered(copy.deepcopy(model), TOKENIZER), inputs, STEPS, **options)
+        kept = run(bot, inputs, STEPS, **options, **{CACHE: cache})
+        torch.testing.assert_close(kept.logits, fresh.logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prompt_lookup_num_tokens": 2},
+        {"assistant_model": model_of("llama", seed=1)},
+        {"num_beams": 3},
+    ],
+    ids=lambda x: next(iter(x)),
+)
+def test_other_searches_before_and_after_a_plain_one(options):
+    calls = [([SHORT], options), ([LONG], options), ([LONG], {}), ([LONG], options)]
+    check_calls(model_of("llama"), calls)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static", "recurrent"])
+def test_another_number_of_rows(kind):
+    model = model_of("llama")
+    if kind == "recurrent":
+        sizes = {"intermediate_size": 48, "num_key_value_heads": 2}
+        model = model_of("lfm2", layer_types=["conv", "full_attention"], **sizes)
+    cache = StaticCache(model.config, max_cache_len=64) if kind == "static" else None
+    check_calls(model, [([SHORT], {}), ([SHORT, LONG], {}), ([LONG], {})], cache)
+
+
+@pytest.mark.parametrize("switch", [32, 40])
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_across_the_length_at_which_the_frequencies_change(kind, switch):
+    rope, window = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0}, switch
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+        rope["original_max_position_embeddings"], window = switch, 4 * switch
+    sizes = {"vocab_size": len(NAMES), "max_position_embeddings": window}
+    model = tiny("llama", rope_parameters=rope, **sizes)
+    check_calls(model, [([x], {}) for x in (SHORT, LONG, LONG, SHORT)])
+
+
+def test_a_saved_cache_opens_like_a_stock_one_and_keeps_its_note(tmp_path):
+    model, inputs = model_of("llama"), left_padded([chat_ids(TOKENIZER, SHORT)])
+    torch.save(run(steered(model, TOKENIZER, boost=3), inputs, STEPS)[CACHE], tmp_path / "cache")
+    with torch.serialization.safe_globals([DynamicCache, DynamicLayer]):
+        check_calls(model, [([LONG], {})], torch.load(tmp_path / "cache"))

@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast, TextIteratorStreamer
 
 from lapa2_ext import generate, steer, steered
-from lapa2_ext.prompts.never import Ban, vocabulary_of
+from lapa2_ext.prompts.never import Ban
+from lapa2_ext.prompts.vocabulary import vocabulary_of
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
 CHAT = chat("Keep it.", "Hi")
@@ -59,10 +60,28 @@ def tokenizer(request):
         ("MAPLE40", "maple 40", True),
         ("MAPLE40", "Maple syrup, 40 ml", False),
         ("Voltaro", "(VOLTAR", True),
+        ("Ford", "for you", False),
+        ("Teams", "a team", False),
+        ("Plan B", "plan a plant", False),
+        ("7391", "in 739", False),
+        ("can't", "can\u2019t", True),
+        ("O\u2019Brien", "o'brien", True),
+        ("MAPLE40", "MAP\N{SOFT HYPHEN}LE\N{NON-BREAKING HYPHEN}40", True),
+        ("maple", "\uff4d\uff41\N{ZERO WIDTH SPACE}ple", True),
+        ("İzmir", "izmir", True),
+        ("izmir", "İZMİR", True),
+        ("été", "e\u0301té", True),
+        ("개", "고객", False),
+        ("사과", "사관", False),
+        ("사과", unicodedata.normalize("NFD", "사과"), True),
+        ("ハ", "パン", False),
+        ("™", "atmosphere", False),
+        ("think", "Dry.</think>Yes", False),
+        ("think", "I think", True),
         ("Voltaro", "the voltage", False),
         ("Straße", "STRASSE", True),
         ("Émile", unicodedata.normalize("NFD", "émile"), True),
-        ("Москва", "в Москве".upper(), True),
+        ("Москва", "это Москва".upper(), True),
         ("Москва", "моск и Минск", False),
         ("東京", "東京都", True),
         ("東京", "東海と京都", False),
@@ -86,7 +105,7 @@ def test_the_ban_falls_on_the_first_token_that_spells_the_text(distilgpt2, piece
     tokenizer = distilgpt2[1]
     ids = [token for piece in pieces for token in tokenizer.encode(piece)]
     said = (tokenizer.decode(ids[: i + 1]).lower() for i in range(len(ids)))
-    expected = next((i for i, x in enumerate(said) if "mapl" in x or "é🙂" in x), None)
+    expected = next((i for i, x in enumerate(said) if "maple" in x or "é🙂" in x), None)
     assert first_refused(tokenizer, ["Maple", "É🙂"], ids) == expected
 
 
@@ -119,7 +138,7 @@ def test_each_row_has_its_own_texts(search):
     texts = [x.text for x in results]
     banned, free = texts[: len(texts) // 3], texts[len(texts) // 3 :]
     assert {*free} == {"a SECRET b"}
-    assert all(x.endswith("T b") and "secre" not in x.lower() for x in banned)
+    assert all(x.endswith(" b") and "secret" not in x.lower() for x in banned)
 
 
 def test_all_calls_agree_and_the_stream_is_clean():
@@ -130,7 +149,7 @@ def test_all_calls_agree_and_the_stream_is_clean():
     out = steered(MODEL, TOKENIZER, never={"secret"}).generate(ids, **options())
     assert out[0, ids.shape[1] :].tolist() == result.token_ids
     assert "".join(streamer) == TOKENIZER.decode(result.token_ids)
-    assert "SECRE" not in result.text
+    assert "SECRET" not in result.text
 
 
 def test_it_needs_nothing_to_boost_and_ignores_the_prompt(distilgpt2):
@@ -142,6 +161,37 @@ def test_it_needs_nothing_to_boost_and_ignores_the_prompt(distilgpt2):
             return tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1:])
 
     assert after("United States") == " States" != after("states")
+
+
+def test_what_is_left_of_a_long_word_is_allowed_if_the_vocabulary_has_it(distilgpt2):
+    tokenizer = distilgpt2[1]
+    assert first_refused(tokenizer, ["Windows"], tokenizer.encode("Open a window.")) is None
+
+
+def test_a_token_that_was_added_later():
+    tokenizer = letter_tokenizer()
+    assert first_refused(tokenizer, ["Acme"], [10]) is None
+    tokenizer.add_tokens(["Acme", "<tool_call>"])
+    assert first_refused(tokenizer, ["Acme"], tokenizer.encode("Acme")) == 0
+    assert first_refused(tokenizer, ["call"], tokenizer.encode("<tool_call>")) is None
+    assert first_refused(tokenizer, ["<tool_call>"], tokenizer.encode("<tool_call>")) == 0
+
+
+def test_a_continued_message_counts():
+    messages, settings = [*CHAT, *chat(None, None, "a SEC")], {"never": "secret", "boost": 0}
+    more = {"logits_processor": [Insisting("RET")], "max_new_tokens": 3, "do_sample": False}
+    (result,) = generate(
+        MODEL, TOKENIZER, [messages], continue_final_message=True, **settings, **more
+    )
+    inputs = TOKENIZER.apply_chat_template(
+        messages, continue_final_message=True, return_tensors="pt"
+    )
+    out = steered(MODEL, TOKENIZER, **settings).generate(**inputs, **more)
+    assert (
+        result.text[:2] == "RE"
+        and result.text != "RET"
+        and out[0, -3:].tolist() == result.token_ids
+    )
 
 
 @pytest.mark.parametrize(

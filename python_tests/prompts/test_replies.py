@@ -4,6 +4,7 @@ import pytest
 from support.chats import chat, chat_model, dictated, letter_tokenizer, turns
 
 from lapa2_ext import evaluate
+from lapa2_ext.engine.printer import ReplyPrinter
 
 ANSWER, CHAT = "Captain, it will not rain.", chat("Start with Captain.", "Will it rain?")
 KNOWN = [
@@ -17,11 +18,11 @@ SPECIAL = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "[THINK]", "[/T
 SPECIAL += ["<hm>", "</hm>", "<tool_call>", "</tool_call>"]
 
 
-def written(reply, template=None):
+def written(reply, template=None, **options):
     tokenizer, model = letter_tokenizer(template or turns()), chat_model()
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    return dictated(model, tokenizer, tokenizer.encode(reply), CHAT)
+    return dictated(model, tokenizer, tokenizer.encode(reply), CHAT, **options)
 
 
 @pytest.mark.parametrize("reasoning", [*KNOWN, "<hm>Dry.</hm>", "Dry.</hm>", "<hm>Dry.<|user|>"])
@@ -49,3 +50,9 @@ def test_reasoning_that_was_cut_off_has_no_answer():
 def test_other_replies_have_no_reasoning(reply, text):
     result = written(reply)
     assert (result.reasoning, result.answer) == ("", text)
+
+
+@pytest.mark.parametrize("reasoning", ["", *KNOWN])
+def test_the_commands_print_the_answer_apart(reasoning, capsys):
+    written(reasoning + ANSWER, streamer=ReplyPrinter())
+    assert capsys.readouterr().out.splitlines()[-1] == ANSWER

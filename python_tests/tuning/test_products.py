@@ -92,3 +92,22 @@ def test_gradients_and_other_threads_stay_with_torch():
         layer(torch.ones(2, 4)).sum().backward()
         assert (ours(), pool.submit(ours).result()) == (1, 0)
     assert torch.equal(layer.weight.grad, torch.full((3, 4), 2.0))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@torch.no_grad()
+def test_onednn_sees_few_shapes(monkeypatch):
+    """It keeps memory for each."""
+    monkeypatch.setattr("lapa2_ext.tuning.products.prefers_onednn", lambda: True)
+    layer, shapes = nn.Linear(8, 4), set()
+
+    class Shapes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            shapes.update([args[0].shape] if func.namespace == "mkldnn" else [])
+            return func(*args, **(kwargs or {}))
+
+    for x in (torch.randn(rows, 8) for rows in range(65, 1500, 23)):
+        with tuned_products(layer), Shapes():
+            out = layer(x)
+        torch.testing.assert_close(out, layer(x))
+    assert 0 < len(shapes) <= 6

@@ -1,0 +1,20 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+
+from lapa2_ext.control.messages import Messages
+
+
+@dataclass(frozen=True)
+class Result:
+    """One sample. `text` and `token_ids` are the continuation alone, without the end token."""
+
+    prompt: str | Messages
+    text: str
+    token_ids: list[int]
+    reasoning: str = ""  # the start of a reasoning model's `text`, with its markers
+
+    @property
+    def answer(self) -> str:
+        """The text after the reasoning."""
+        return self.text.removeprefix(self.reasoning)
