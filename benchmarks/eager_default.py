@@ -1,7 +1,7 @@
 """The oracle for `RuleGain`: a model's own eager attention on one row, called for one query at a
 time with keys, values and a mask that are changed by hand. It shares no code with the package.
 
-It knows no rotation. A rule's nearer keys are those that the model itself computes when the same
+It knows no rotation. A rule's shifted keys are those that the model itself computes when the same
 text stands at later positions.
 """
 
@@ -18,26 +18,10 @@ from torch import Tensor
 
 
 class Chat(NamedTuple):
-    """Positions in a prompt. The history ends with the token that closes the last reply."""
-
-    rule: range
-    history: range = range(0)
-    question: range = range(0)
+    rules: Sequence[range]  # their positions in the prompt
+    shift: int = 0  # from the first word of the earlier turns to that of the question
     boost: float = 1.0
-
-
-def terms(chat: Chat, prompt: int, position: int, depth: float) -> list[tuple[range, float, float]]:
-    """The formula of docs/rules.md: each span with its bias and the logarithm of its gain."""
-    in_reply = bool(chat.history) and position >= chat.question.stop
-    opens = in_reply and position < prompt
-    dilution = 0.25 * math.log(min((position + 1) / len(chat.rule), 16))
-    found = [(chat.rule, 0.0, dilution + 0.5 * (opens and depth < 0.65))]
-    if in_reply and depth >= 0.65:
-        found += [(chat.history, 1.0, 0.2), (chat.question, 0.4, 0.0)]
-    elif in_reply and depth >= 0.25:
-        bias, log_gain = (-0.8, -1.6) if opens else (-0.4, -0.8)
-        found += [(chat.history, bias, log_gain), (chat.question, 0.4, 0.0)]
-    return found
+    is_passage: bool = False  # they lie in the question
 
 
 @contextlib.contextmanager
@@ -85,14 +69,13 @@ def under_default(
 ) -> Iterator[None]:
     """For the passes of one text, in their order. `layers` has those with attention, where some
     have none. Two calls with the same queries are in one layer, and a looped layer counts anew."""
-    distance = round((chat.question.start - chat.history.start) * min(chat.boost, 1))
-    plain, moved = (_calls(model, prompt, x) for x in (0, distance * bool(chat.history)))
+    plain, moved = (_calls(model, prompt, x) for x in (0, round(chat.shift * min(chat.boost, 1))))
     total = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
     order = [*(layers or range(total)), *range(total, total + len(plain))]
     is_new = (one[0] is not other[0] for one, other in itertools.pairwise(plain))
     layer_of = [order[number] for number in itertools.accumulate(is_new, initial=0)]
     calls, read = itertools.cycle(range(len(plain))), [0] * len(plain)
-    first_steered = max(chat.question.start, chat.rule.stop, len(prompt) - 256)
+    first_steered = max(chat.rules[-1].stop, len(prompt) - 3 * bool(chat.shift or chat.is_passage))
 
     def attention(
         eager: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *args: Any, **x: Any
@@ -105,12 +88,12 @@ def under_default(
             own = torch.zeros(keys).masked_fill(place > position, -math.inf)[None, None, None]
             own = own if mask is None else own + mask[:, :, query % mask.shape[2], None]
             keys_seen, values = k.clone(), v.clone()
-            steered = terms(chat, len(prompt), position, depth) * (position >= first_steered)
-            for span, bias, log_gain in steered:
-                inside = (span.start <= place) & (place < span.stop)
-                own = own + chat.boost * bias * inside
-                values[:, :, inside] *= math.exp(chat.boost * log_gain)
-                if span is chat.rule and depth < 0.65:
+            for rule in chat.rules if position >= first_steered else ():
+                inside = (rule.start <= place) & (place < rule.stop)
+                gain = min((position + 1) / len(rule), 5) ** 0.25
+                gain = 1.8 if chat.shift and position < len(prompt) else gain
+                values[:, :, inside] *= gain**chat.boost
+                if depth < 0.65:
                     keys_seen[:, :, inside] = moved[call][1][:, :, place[inside]]
             one, named = q[:, :, query, None], dict(x)
             if x.get("position_bias") is not None:

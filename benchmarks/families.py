@@ -34,7 +34,7 @@ SPAN, ALPHA, NEW, TOLERANCE = range(1, 4), 1.5, 5, 1e-3
 # Under the template of `tokenizer`: a rule, an earlier turn and a question, each between markers.
 TURNS = [("system", "15 9 17"), ("user", "42"), ("assistant", "30 14"), ("user", "27 19")]
 CHAT_IDS = [1, 3, 15, 9, 17, 2, 4, 42, 2, 5, 30, 14, 2, 4, 27, 19, 2, 5]
-CHAT = Chat(rule=range(2, 5), history=range(7, 13), question=range(14, 16))
+CHAT = Chat([range(2, 5)], shift=7)
 STOCK = {"max_new_tokens": NEW, "min_new_tokens": None, "do_sample": False, "eos_token_id": None}
 STOCK |= {"suppress_tokens": None, "begin_suppress_tokens": None, "forced_eos_token_id": None}
 

@@ -1,29 +1,36 @@
-"""Whether a rule holds after drift, and what the steering harms, against no steering.
+"""Whether a rule holds in live chats, and what the steering harms, against no steering.
 
-Every method answers the same cases, and its difference from the first method is taken case by case.
+Every method holds the same chats, and its difference from the first method is taken chat by chat.
 Replies are kept in the folder, so the script goes on where it stopped. Choose settings with
 `--part choosing`, and look at the other part once.
 """
 
 import argparse
+import collections
 import functools
 import itertools
 import json
-import math
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import harness
+import live_chats
+import planted_chats
 import rule_cases
 import runs
-from rule_cases import SCENES, Case, Scene
+from rule_cases import Chat, Data, Scene
 
-from lapa2_ext import Constant, LengthAware, ShareFloor, generate
-from lapa2_ext.control.schedules import RuleBias
-from lapa2_ext.evaluation import rules
+from lapa2_ext import Constant, LengthAware, RuleBias, ShareFloor, generate
+from lapa2_ext.control import rule_gain
+from lapa2_ext.evaluation import intervals, rules
 
+Writer = Callable[..., list[str]]  # from chats and their messages so far to the next replies
+
+SCENES = live_chats.SCENES | planted_chats.SCENES
 PLAIN, REPEATED, DEFAULT, HEADS = "no steering", "the rule repeated", "the default", "heads"
 METHODS: dict[str, dict[str, Any]] = {
     PLAIN: {"boost": 0},
@@ -37,102 +44,119 @@ METHODS: dict[str, dict[str, Any]] = {
     "SpotLight": {"schedule": ShareFloor(0.1, prefill=True)},
     "shadow guidance": {"boost": 0, "guidance": 1},
 }
+ABLATIONS = {  # the default, with other constants
+    "no gain in the reply": {"DILUTION_POWER": 0.0},
+    "no gain in the opening": {"OPENING_GAIN": 1.0},
+    "no position shift": {"SHIFTED_DEPTH": 0.0},
+}
+METHODS |= {name: {} for name in ABLATIONS}
 TIMED_TOKENS, BATCH = 48, 24
-SHARED_CHARACTERS = 300  # chats that begin with so many alike are worth a batch of their own
 
 
-def writer(options: argparse.Namespace, method: str, scene: Scene) -> Callable[..., list[Any]]:
+def writer(options: argparse.Namespace, method: str, scene: Scene) -> Writer:
     keywords = METHODS[method] | ({"heads": options.heads} if method == HEADS else {})
     keywords |= {"max_new_tokens": 2 if options.quick else scene.tokens, "tools": scene.tools}
 
-    def write(cases: Sequence[Case], **others: Any) -> list[Any]:
-        chats = [x.messages for x in cases]
+    def write(chats: Sequence[Chat], so_far: list[list[Data]], **others: Any) -> list[str]:
         if method == REPEATED:
-            chats = [rules.with_rule_repeated(x, x[0]["content"]) for x in chats]
-        spans = [x.spans for x in cases] if cases[0].spans else None
-        others = {"spans": spans, "do_sample": False, "batch_size": BATCH} | keywords | others
-        return generate(*runs.load(options.model), chats, **others)
+            so_far = [rules.with_rule_repeated(x, x[0]["content"]) for x in so_far]
+        own = {"spans": [x.spans for x in chats], "examples": [x.examples for x in chats]}
+        own |= {"do_sample": False, "batch_size": BATCH} | keywords | others
+        with mock.patch.dict(vars(rule_gain), ABLATIONS.get(method, {})):
+            return [x.answer for x in generate(*runs.load(options.model), so_far, **own)]
 
     return write
 
 
-def replies_to(cases: Sequence[Case], write: Callable[..., list[Any]]) -> list[tuple[str, int]]:
-    """Each reply with the number of its tokens."""
-
-    def beginning(case: Case) -> str | None:
-        text = "".join(message["content"] for message in case.messages[:-1])
-        return text if len(text) >= SHARED_CHARACTERS else None
-
-    groups = [[*group] for _, group in itertools.groupby(cases, beginning)]
-    is_worth_it = len(cases) >= 4 * len(groups)
-    results = itertools.chain(*map(write, groups if is_worth_it else [cases]))
-    return [(result.text, len(result.token_ids)) for result in results]
-
-
-def paired_difference(ours: Sequence[bool], theirs: Sequence[bool]) -> dict[str, Any]:
-    differences = [a - b for a, b in zip(ours, theirs, strict=True)]
-    mean = statistics.mean(differences)
-    margin = 1.96 * statistics.pstdev(differences) / math.sqrt(len(differences))
-    return {"difference": mean, "difference_interval": [mean - margin, mean + margin]}
+def talk(chats: Sequence[Chat], write: Writer) -> list[list[str]]:
+    """Each chat's replies. All have the same number of turns."""
+    so_far, replies = [[*chat.start] for chat in chats], []
+    for turns in zip(*(chat.turns for chat in chats), strict=True):
+        for own, turn in zip(so_far, turns, strict=True):
+            own.append(turn.message)
+        replies.append(write(chats, so_far))
+        for own, reply in zip(so_far, replies[-1], strict=True):
+            own.append({"role": "assistant", "content": reply})
+    return [[*own] for own in zip(*replies, strict=True)]
 
 
-def compared(options: argparse.Namespace, name: str) -> dict[str, dict[str, Any]]:
-    cases = [*SCENES[name].cases(rule_cases.load(options.part))]
-    cases = cases[:2] if options.quick else some_of(cases, options.every)
-    folder = options.folder / Path(options.model).name / options.part / f"{name}, {len(cases)}"
+def marks_of(chat: Chat, replies: Sequence[str]) -> dict[str, list[bool]]:
+    """For each figure, whether each reply that it counts is a success."""
+    marks = collections.defaultdict(list)
+    for turn, reply in zip(chat.turns, replies, strict=True):
+        is_right = bool(turn.answer and re.search(turn.answer, reply, re.IGNORECASE))
+        if turn.judge is not None:
+            verdict = turn.judge(reply)
+            marks["holds"].append(verdict.is_good)
+            marks["checks"].append(not verdict.failed)
+            marks["sound"].append(verdict.fault is None)
+            if turn.answer:
+                marks["holds and is right"].append(verdict.is_good and is_right)
+        elif turn.answer:
+            marks["recalls"].append(is_right)
+    return marks
+
+
+def compared(options: argparse.Namespace, name: str) -> dict[str, Data]:
+    chats = [*SCENES[name].chats(rule_cases.load(options.part))]
+    chats = chats[:2] if options.quick else some_of(chats, options.every)
+    folder = options.folder / Path(options.model).name / options.part / f"{name}, {len(chats)}"
     found, first = {}, None
     for method in options.methods:
-        make = functools.partial(replies_to, cases, writer(options, method, SCENES[name]))
-        texts, lengths = zip(*runs.kept(folder / f"{method}.json", make), strict=True)
-        verdicts = [case.judge(text) for case, text in zip(cases, texts, strict=True)]
-        good = [verdict.is_good for verdict in verdicts]
-        kinds: dict[str, list[bool]] = {}
-        for case, is_good in zip(cases, good, strict=True):
-            kinds.setdefault(case.kind, []).append(is_good)
+        make = functools.partial(talk, chats, writer(options, method, SCENES[name]))
+        marks = [*map(marks_of, chats, runs.kept(folder / f"{method}.json", make))]
+        by_chat = [statistics.mean(x["holds"]) for x in marks]
+        first = first or by_chat
+        differences = [ours - theirs for ours, theirs in zip(by_chat, first, strict=True)]
+        counted = {key: [*itertools.chain(*(x[key] for x in marks))] for key in marks[0]}
+        kinds = collections.defaultdict(list)
+        for chat, own in zip(chats, marks, strict=True):
+            kinds[chat.kind] += own["holds"]
         found[method] = {
-            "replies": len(cases),
-            **rules.figures(verdicts),
-            **paired_difference(good, first := first or good),
-            "loops": sum(verdict.fault == "loops" for verdict in verdicts),
-            "tokens": statistics.mean(lengths),
-            "kinds": {kind: f"{sum(own)}/{len(own)}" for kind, own in sorted(kinds.items())},
+            "chats": len(chats),
+            **intervals.mean(by_chat).under("holds"),
+            **intervals.mean(differences).under("difference"),
+            "counts": {key: fraction(x) for key, x in counted.items()},
+            "turns": " ".join(str(sum(x)) for x in zip(*(x["holds"] for x in marks), strict=True)),
+            "kinds": ", ".join(f"{kind} {fraction(x)}" for kind, x in sorted(kinds.items())),
         }
     return found
 
 
-def some_of(cases: Sequence[Case], every: int) -> list[Case]:
-    """One in so many under each system message, and not always the same question."""
-    groups = (own for _, own in itertools.groupby(cases, lambda case: case.messages[0]))
-    return [case for i, own in enumerate(groups) for case in [*own][i % every :: every]]
+def fraction(flags: Sequence[bool]) -> str:
+    return f"{sum(flags)}/{len(flags)}"
 
 
-def times(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+def some_of(chats: Sequence[Chat], every: int) -> list[Chat]:
+    """One in so many, and not always the same question under each system message."""
+    groups = (own for _, own in itertools.groupby(chats, lambda chat: chat.start[0]))
+    return [chat for i, own in enumerate(groups) for chat in [*own][i % every :: every]]
+
+
+def times(options: argparse.Namespace) -> dict[str, Data]:
     """Of replies of equal length after drift, relative to the first method."""
-    scene, found = SCENES["2 turns"], {method: {} for method in options.methods}
-    cases, tokens = (
-        [*scene.cases(rule_cases.load(options.part))],
-        2 if options.quick else TIMED_TOKENS,
-    )
+    scene, found = SCENES["drift"], {method: {} for method in options.methods}
+    chats = [*scene.chats(rule_cases.load(options.part))]
+    tokens = 2 if options.quick else TIMED_TOKENS
     exactly = dict.fromkeys(("min_new_tokens", "max_new_tokens"), tokens)
     for rows in (1, 16):
-        own = cases[:rows]
-        own = [x._replace(messages=[*own[0].messages[:-1], x.messages[-1]]) for x in own]
-        calls = {x: functools.partial(writer(options, x, scene), own, **exactly) for x in found}
+        own = chats[:rows], [[*chats[0].start, x.turns[0].message] for x in chats[:rows]]
+        calls = {x: functools.partial(writer(options, x, scene), *own, **exactly) for x in found}
         seconds = harness.medians(calls, 5, runs.load(options.model)[0].device.type)
         for method, figures in found.items():
             figures[f"{rows} rows"] = seconds[method] / seconds[options.methods[0]]
     return found
 
 
-def cells(found: dict[str, Any]) -> dict[str, str]:
-    if "kinds" not in found:
+def cells(found: Data) -> dict[str, str]:
+    if "chats" not in found:
         return {name: f"{ratio:.2f}" for name, ratio in found.items()}
     return {
-        "replies": str(found["replies"]),
-        "holds and is sound": runs.cell(found, "checks_sound"),
+        "chats": str(found["chats"]),
+        "holds and is sound": runs.cell(found, "holds"),
         "against the first": runs.cell(found, "difference", "+.2f"),
-        **{key: f"{found[key]:.2f}" for key in ("checks", "sound")},
-        **{key: f"{found[key]:.0f}" for key in ("loops", "tokens")},
+        **found["counts"],
+        "by turn": found["turns"],
     }
 
 
@@ -141,9 +165,11 @@ def main() -> None:
     parser.add_argument("scenes", nargs="+", choices=[*SCENES, "time"])
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--part", choices=["choosing", "reporting"], default="reporting")
-    parser.add_argument("--methods", nargs="+", choices=[*METHODS], default=[PLAIN, DEFAULT])
+    parser.add_argument(
+        "--methods", nargs="+", choices=[*METHODS], default=[PLAIN, REPEATED, DEFAULT]
+    )
     parser.add_argument("--heads", type=Path, help="for the method of that name")
-    parser.add_argument("--every", type=int, default=1, help="take one case in so many")
+    parser.add_argument("--every", type=int, default=1, help="take one chat in so many")
     parser.add_argument("--results", type=Path, help="a JSON file to which the figures are added")
     options = runs.parse(parser)
     if HEADS in options.methods and options.heads is None:

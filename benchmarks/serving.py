@@ -27,8 +27,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from lapa2_ext.attention.formula import Column
 from lapa2_ext.attention.rotation import Frequencies, Rotation
-from lapa2_ext.control.heads import Role
-from lapa2_ext.control.rule_gain import Band, Part
+from lapa2_ext.control.rule_gain import OPENING, Gain, is_shifted
 from lapa2_ext.control.schedules import RuleGain
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.ops import backends, kernels, triton_backend
@@ -64,10 +63,7 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
     """In milliseconds, for a step under the default that no graph replays. A CPU has to compute
     what a GPU's host only enqueues, so there the heads are tiny and the prefills short."""
     heads, kv_heads, size, chunk = (32, 8, 128, 512) if device == "cuda" else (1, 1, 2, 32)
-    spans = [
-        TokenSpan(range(9 * role, 9 * role + 9), RuleGain(), part=Part(role, 9, 3, 50))
-        for role in Role
-    ]
+    spans = [TokenSpan(range(9), RuleGain(), gain=Gain(OPENING, shift=50))]
     rows = np.zeros((REQUESTS, biases.MAX_SPANS, len(Column)), np.float32)
     rows[:, : len(spans)] = biases.rows_of(spans, 100)
     counts = [1] * (REQUESTS - prefills) + [chunk] * prefills
@@ -85,9 +81,8 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
     rotation = Rotation(
         Frequencies(rotary, "inv_freq"), column // 2, column ^ 1, column % 2 * 2 - 1
     )
-    bands = [Band.of(layer, LAYERS) for layer in range(LAYERS)]
     layers = [
-        Layer(heads, band, rotation if band.sees_from_near else None, False) for band in bands
+        Layer(heads, rotation if is_shifted(x, LAYERS) else None, False) for x in range(LAYERS)
     ]
     planner = Planner(REQUESTS, 1, False, True, torch.device(device))
 

@@ -75,6 +75,7 @@ _OWN: dict[str, dict[str, Any]] = {
     | {"indexer_budget": 8, "indexer_compress_ratio": 2},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "hrm_text": {"initializer_range": 0.1},  # its loops would blow up the rounding of float32
     "jamba": _ATTENTION_AT_2,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},

@@ -63,7 +63,7 @@ def attend(
             mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
         run = _Prefill(q, k, v, metadata, layer, options, blocks_of(mask, q, k))
         is_plain &= not torch.compiler.is_compiling()  # gathering the spans waits for the device
-        is_plain &= metadata.emphasis is None and metadata.gauge is None
+        is_plain &= metadata.gains is None and metadata.gauge is None
 
     bias = metadata.bias_of(layer, v) if metadata.biases(layer) else metadata.bias[..., :0]
     bias = bias if metadata.gauge is None else metadata.gauge.adjusted(bias)
@@ -125,9 +125,7 @@ class _Decode(_Pass):
         n = x.spans.shape[1] if x.biases(layer) else 0
         if n and x.heads is not None:
             extras |= x.heads.gates(layer or 0)
-        band = x.layers.include(layer) and x.emphasis and x.layers.band_of(layer).name
-        key = ("biases", n, self.q.shape[1], band)
-        biases = x.once(key, lambda: self._biases(x.open_bias(layer)[..., :n]))
+        biases = x.once(("biases", n, self.q.shape[1]), lambda: self._biases(x.bias[..., :n]))
         return self._op(**biases, **self._visible(), **extras).out
 
     def over_all_keys(self, bias: Tensor) -> Attended:
@@ -172,8 +170,8 @@ class _Decode(_Pass):
         }
         if (gain := x.gain_of(self.layer)) is not None:
             usual["gain"] = gain[:, 0] if gain.shape[1] == 1 else gain
-        if (near := x.span_q_of(self.layer, self.q)) is not None:
-            usual["span_q"], usual["span_q_mask"] = near
+        if (shifted := x.span_q_of(self.layer, self.q)) is not None:
+            usual["span_q"], usual["span_q_mask"] = shifted
         if x.pages is not None:
             usual |= fields_of(x.pages)
         return Attended(*attention.attend(Inputs(self.q, self.k, self.v, **usual | arguments)))

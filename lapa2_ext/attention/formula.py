@@ -22,29 +22,28 @@ class Column(IntEnum):
     STOP = 1
     AFTER = 2  # the length up to which a query is unbiased
     BOOST = 3
-    PROMPT = 4  # with calibrated heads or a `Part`, the prompt's length; else 0
+    PROMPT = 4  # with calibrated heads or a gain, the prompt's length; else 0
     ROLE = 5  # with calibrated heads, 1 + the span's role; else 0
-    PART = 6  # 1 + the role of the span's `Part`, or 0 if it has none
-    HEADER = 7  # this and the next are that part's
-    DISTANCE = 8
-    CONSTANT = 9  # this and the rest are the schedule's `Terms`
-    ALPHA = 10
-    DILUTION = 11
-    FLOOR = 12
-    FLOOR_ALPHA = 13
+    HAS_GAIN = 6
+    SHIFT = 7
+    CONSTANT = 8  # this and the rest are the schedule's `Terms`
+    ALPHA = 9
+    DILUTION = 10
+    FLOOR = 11
+    FLOOR_ALPHA = 12
 
 
 def row_of(span: TokenSpan, prompt: int) -> tuple[float, ...]:
     """`prompt` is the length of the span's prompt."""
-    positions, schedule, boost, _, calibration, part = span
+    positions, schedule, boost, _, calibration, gain = span
     terms = schedule.as_terms()
     if schedule.has_own_bias:
         terms = Terms(floor=terms.floor, floor_alpha=terms.floor_alpha)
     return (
         *(positions.start, positions.stop, span.first_steered(prompt), boost),
-        prompt if calibration or part else 0,
+        prompt if calibration or gain else 0,
         1 + calibration[1] if calibration else 0,
-        *((1 + part.role, part.header, part.distance) if part else (0, 0, 0)),
+        *((1, gain.shift) if gain else (0, 0)),
         *terms,
     )
 
@@ -64,19 +63,18 @@ def op_arguments(
         rows: float32 [..., spans, columns], those of the query's request.
         length: float32 [..., 1], the tokens up to and including the query.
         floors: how many of the first spans may have a floor that the op is to run.
-        has_gains: then the bias and the gain have a first axis for the bands of layers.
+        has_gains: whether any span is under `RuleGain`.
     """
     size, boost = size_and_boost(rows, length)
-    prompt, role, part, header, distance, *terms = rows[..., 4:].unbind(dim=-1)
+    prompt, role, has_gain, shift, *terms = rows[..., 4:].unbind(dim=-1)
     constant, alpha, dilution, floor, floor_alpha = terms
     bias = (open_bias(length, size, alpha, constant, dilution) * boost).where(boost != 0, 0)
     arguments = {"bias": bias}
     if has_gains:
-        by_band, gain = rule_gain.biases_and_gains(
-            part - 1, boost, size, distance, length, length - prompt, header
+        arguments["gain"] = rule_gain.gains(
+            boost * has_gain, length / size, shift, length <= prompt
         )
-        nearer = rule_gain.nearer_by(boost, distance)
-        arguments = {"bias": by_band + bias, "gain": gain, "distance": nearer}
+        arguments["shift"] = rule_gain.shifts(boost, shift)
     if floors:
         parts = floor.expand_as(boost), open_bias(length, size, floor_alpha), boost * (floor > 0)
         arguments["floors"] = torch.stack([x[..., :floors] for x in parts], dim=-1)

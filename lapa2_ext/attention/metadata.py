@@ -11,7 +11,7 @@ from torch import Tensor
 from lapa2_ext.attention.gauge import Gauge
 from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.attention.rotation import Rotation
-from lapa2_ext.control.rule_gain import Band
+from lapa2_ext.control.rule_gain import is_shifted
 from lapa2_ext.control.schedules import Reading, Schedule
 from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
@@ -23,10 +23,10 @@ class Layers(NamedTuple):
     named: tuple[int, ...] | None = None  # the caller's choice of layers to bias
     attending: tuple[int, ...] = ()  # in a hybrid model, the layers with attention
     stand_in: int | None = None  # if none of those lies at the default's depths, the nearest
-    rotations: Mapping[int, Rotation] | None = None  # needed once a rule is seen from nearer
+    rotations: Mapping[int, Rotation] | None = None  # needed once a span has a position shift
 
-    def band_of(self, layer: int | None) -> Band:
-        return Band.of(layer or 0, self.total)
+    def shifts(self, layer: int | None) -> bool:
+        return self.include(layer) and is_shifted(layer or 0, self.total)
 
     def after(self, layer: int) -> int:
         return next((x for x in self.attending if x > layer), layer + 1)
@@ -61,14 +61,13 @@ class ClosedLoop:
 
 
 @dataclass(frozen=True)
-class Emphasis:
+class GainMetadata:
     """What `RuleGain` adds to a pass. Its last queries hold all that are steered."""
 
-    bias: Tensor  # float32 [bands, rows, 1, all queries, n], with the other spans' biases
-    gain: Tensor  # float32 [bands, rows, heads or 1, last queries, n]
-    distance: Tensor  # float32 [rows, 1, last queries]: by how much nearer a rule is seen
-    is_near: Tensor  # bool [rows, n]: the spans that are seen so
-    rotations: Mapping[int, Rotation]  # by layer; none if no row has a distance
+    gain: Tensor  # float32 [rows, heads or 1, last queries, n]
+    shift: Tensor  # float32 [rows, 1, last queries]: by how much each query is turned back
+    is_shifted: Tensor  # bool [rows, n]: the spans whose keys meet that query
+    rotations: Mapping[int, Rotation]  # by layer; none if no query has a shift
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class AttentionMetadata:
     floors: Tensor | None = None  # the closed loops as the op takes them, if it can run them
     heads: HeadBias | None = None
     pages: Pages | None = None
-    emphasis: Emphasis | None = None
+    gains: GainMetadata | None = None
     gauge: Gauge | None = None
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False)
 
@@ -105,33 +104,22 @@ class AttentionMetadata:
         if not self.layers.include(layer):
             return torch.zeros_like(self.bias)
         if self.heads is None:
-            return self.open_bias(layer)
-        block_table = self.pages.block_table if self.pages else None
-        return self.open_bias(layer) + self.heads.of(layer or 0, v, self.kv_len, block_table)
-
-    def open_bias(self, layer: int | None) -> Tensor:
-        """The part of a biased layer's bias that follows from lengths alone."""
-        if self.emphasis is None or not self.layers.include(layer):
             return self.bias
-        return self.emphasis.bias[self.layers.band_of(layer)]
+        block_table = self.pages.block_table if self.pages else None
+        return self.bias + self.heads.of(layer or 0, v, self.kv_len, block_table)
 
     def gain_of(self, layer: int | None) -> Tensor | None:
         """[rows, heads or 1, last queries, n]"""
-        if self.emphasis is None or not self.layers.include(layer):
-            return None
-        band, gain = self.layers.band_of(layer), self.emphasis.gain
-        return self.once(("gain", band), lambda: gain[band])
+        return self.gains.gain if self.gains is not None and self.layers.include(layer) else None
 
     def span_q_of(self, layer: int | None, q: Tensor) -> tuple[Tensor, Tensor] | None:
         """The op's `span_q` for the last queries, and its `span_q_mask`."""
-        if (x := self.emphasis) is None or not self.layers.include(layer):
+        if (x := self.gains) is None or (rotation := x.rotations.get(layer or 0)) is None:
             return None
-        if (rotation := x.rotations.get(layer or 0)) is None:
+        if not self.layers.shifts(layer):
             return None
-        if not self.layers.band_of(layer).sees_from_near:
-            return None
-        rewind = self.once(rotation, lambda: rotation.back(x.distance))
-        return rewind(q[:, :, -x.distance.shape[2] :]), x.is_near
+        rewind = self.once(rotation, lambda: rotation.back(x.shift))
+        return rewind(q[:, :, -x.shift.shape[2] :]), x.is_shifted
 
     def feedback(self, share: Tensor, layer: int | None) -> Tensor | None:
         """The further bias of the looped spans from their shares, [rows, heads, queries, spans]."""
@@ -168,7 +156,7 @@ class AttentionMetadata:
                 loops=tuple(with_tensors(x, move) for x in self.loops),
                 heads=self.heads and with_tensors(self.heads, move),
                 pages=self.pages and with_tensors(self.pages, move),
-                emphasis=self.emphasis and with_tensors(self.emphasis, move),
+                gains=self.gains and with_tensors(self.gains, move),
             )
             return with_tensors(placed, move)
 

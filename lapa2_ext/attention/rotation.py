@@ -98,7 +98,7 @@ def rotations_from(model: nn.Module, probes: Mapping[Layer, Tensor]) -> dict[Lay
     if strange:
         warnings.warn(
             f"the rotary encoding in layers {strange} of {type(model).__name__} is no plain "
-            "rotation, so there a rule gets its gain but is not seen from nearer",
+            "rotation, so there a rule gets its gain but no position shift",
             stacklevel=1,
         )
     return found

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from lapa2_ext.attention.attend import attend
 from lapa2_ext.attention.metadata import AttentionMetadata
-from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.ops.prefill import Options
 
 
@@ -37,13 +36,11 @@ def attend_with_shadow(
 
     placed = metadata.for_cache(k)
     bias = side_by_side(placed.bias_of(layer, v), shadow.for_cache(k).bias_of(layer, v))
-    emphasis = None
-    if placed.emphasis is not None and (gain := placed.gain_of(layer)) is not None:
-        gain = side_by_side(gain, torch.ones_like(gain))
-        bias_by_band, gain = (x.expand(len(Band), *x.shape) for x in (bias, gain))
-        emphasis = dataclasses.replace(placed.emphasis, bias=bias_by_band, gain=gain)
+    gains = None
+    if placed.gains is not None and (gain := placed.gain_of(layer)) is not None:
+        gains = dataclasses.replace(placed.gains, gain=side_by_side(gain, torch.ones_like(gain)))
     if options.sinks is not None:
         options = options._replace(sinks=options.sinks.repeat_interleave(2))
-    both = dataclasses.replace(shadow, bias=bias, emphasis=emphasis)
+    both = dataclasses.replace(shadow, bias=bias, gains=gains)
     out, _ = attend(q.reshape(rows, 2 * heads, 1, -1), k, v, both, layer, mask, options)
     return out.reshape(rows, heads, 2, -1)

@@ -17,7 +17,7 @@ from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.attention.metadata import (
     AttentionMetadata,
     ClosedLoop,
-    Emphasis,
+    GainMetadata,
     Layers,
     Pages,
     with_tensors,
@@ -38,7 +38,7 @@ class SpanTable:
     rows: Tensor  # float32 [rows, n, columns], as the formula takes them
     schedule: Tensor  # int32 [rows, n]: an index into `schedules`, or -1
     hidden: Tensor  # bool [rows, n]: the shadow cannot see it
-    is_near: Tensor  # bool [rows, n]: it is seen from nearer
+    is_shifted: Tensor  # bool [rows, n]: it has a position shift
     guidance: Tensor  # float32 [rows]
     looped: Tensor  # bool [rows, the most closed loops in a row]
     lengths: Tensor  # int64 [rows, slots]: the real tokens up to and including each slot
@@ -49,7 +49,7 @@ class SpanTable:
     is_guided: bool
     heads: Heads | None
     first_gain: int | None  # the first slot whose query has a gain
-    has_distance: bool
+    has_shift: bool
 
     @classmethod
     def of(
@@ -76,7 +76,7 @@ class SpanTable:
                 kind = index[_key(span.schedule)], span.schedule.is_closed_loop, span.guidance
                 cells.append((*place, *kind, *formula.row_of(span, prompt)))
             cells += [_EMPTY] * (n - len(row))
-            gained += [slots[span.first_steered(prompt) - 1] + 1 for span in row if span.part]
+            gained += [slots[span.first_steered(prompt) - 1] + 1 for span in row if span.gain]
         table = torch.tensor(cells, dtype=torch.float32, device=real.device)
         table = table.view(len(rows), n, len(_EMPTY))
         heads = next((span.calibration[0] for span in spans if span.calibration), None)
@@ -86,7 +86,7 @@ class SpanTable:
             rows=table[..., 5:],
             schedule=table[..., 2].int(),
             hidden=table[..., 4].bool(),
-            is_near=table[..., 5 + formula.Column.DISTANCE] > 0,
+            is_shifted=table[..., 5 + formula.Column.SHIFT] > 0,
             guidance=table.new_tensor(guidance),
             looped=table[:, : max(map(len, loops)), 3].bool(),
             lengths=real.cumsum(dim=1),
@@ -96,7 +96,7 @@ class SpanTable:
             is_guided=any(guidance),
             heads=heads and with_tensors(heads, lambda x: x.to(real.device)),
             first_gain=min(gained, default=None),
-            has_distance=any(span.part.distance for span in spans if span.part),
+            has_shift=any(span.gain.shift for span in spans if span.gain),
         )
 
     def repeat(self, copies: int) -> "SpanTable":
@@ -130,20 +130,20 @@ class SpanTable:
             self.rows[:, None], length, floors, self.heads is not None, gained > 0
         )
         further, loops = self._beyond_the_formula(acting, length)
-        bias = (own["bias"] if further is None else own["bias"] + further).unsqueeze(-3)
-        emphasis = heads = None
+        bias = (own["bias"] if further is None else own["bias"] + further)[:, None]
+        gains = heads = None
         if self.heads is not None:
             heads = HeadBias(self.heads.weights, own["gate_inputs"], own["gate_gains"])
         if gained:
-            assert self.layers.rotations is not None or not self.has_distance
-            rotations = (self.has_distance and self.layers.rotations) or {}
-            gain, distance = own["gain"][:, :, None, -gained:], own["distance"][:, None, -gained:]
-            emphasis = Emphasis(bias, gain, distance, self.is_near, rotations)
+            assert self.layers.rotations is not None or not self.has_shift
+            gain, shift = (own[name][:, None, -gained:] for name in ("gain", "shift"))
+            rotations = (self.has_shift and self.layers.rotations) or {}
+            gains = GainMetadata(gain, shift, self.is_shifted, rotations)
         has_bias = any(x.has_own_bias or not (x.is_closed_loop or x.has_gain) for _, x in acting)
         return AttentionMetadata(
             spans=self.slots,
             kv_len=kv_len,
-            bias=bias[0] if gained else bias,
+            bias=bias,
             looped=self.looped,
             loops=loops,
             layers=self.layers,
@@ -153,7 +153,7 @@ class SpanTable:
             floors=own.get("floors"),
             heads=heads,
             pages=pages,
-            emphasis=emphasis,
+            gains=gains,
         )
 
     def _beyond_the_formula(

@@ -134,11 +134,13 @@ class _Conversation:
             print(explain_reply(self.engine, *self.last))
 
     def _answer(self, turns: "Messages") -> None:
+        from lapa2_ext.hf.call import ending_on_error
+
         group = self.engine.prepare(turns, self.steering, "the chat")
         try:
-            (reply,) = self.engine.run([group], len(turns) // 2, self.seed)
+            with ending_on_error(self.engine.options["streamer"]):
+                (reply,) = self.engine.run([group], len(turns) // 2, self.seed)
         except KeyboardInterrupt:
-            self.engine.options["streamer"].end()
             print("stopped; this turn is forgotten", file=sys.stderr)
         else:
             self.turns = [*turns, {"role": "assistant", "content": reply.answer}]

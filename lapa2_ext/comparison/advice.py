@@ -56,5 +56,6 @@ def _remedies(
     yield "- Run `lapa2 explain` on a failing chat, to see whether the rule has any effect."
     if has_drifted:
         yield "- Compare without --drift. Steering cannot teach a rule that fails on a first turn."
+    yield "- Give two or three turns that keep the rule, with --examples."
     yield "- Say what to do in one short sentence, and boost only that with --span."
     yield "- Try `lapa2 calibrate` on this model, or a larger model."

@@ -47,7 +47,7 @@ class Case:
         named = [
             x.text or "".join(words[x.message or 0 :][:1])
             for x in self.steering.spans or ()
-            if x.boost * (self.steering.boost or 1) > 0
+            if x.positions is None and x.boost * (self.steering.boost or 1) > 0
         ]
         return named or systems_of(self.prompt) or self.steering.texts()
 

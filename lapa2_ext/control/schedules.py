@@ -203,8 +203,8 @@ class RuleBias(LengthAware):
 
 @dataclass(frozen=True)
 class RuleGain(Schedule):
-    """The default for a system message or a named span. It amplifies the span's values, lets the
-    model see the span as if no earlier turn lay between, and damps the manner of those turns.
+    """The default for a system message or a named span. From the prompt's last tokens on, it
+    amplifies the span's values, and lets the model see the span as if no earlier turn lay between.
 
     Its one setting is the span's `boost`. control/rule_gain.py has the formula.
     """

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lapa2_ext.control import values
 from lapa2_ext.control.heads import Heads, Role
-from lapa2_ext.control.rule_gain import Part
+from lapa2_ext.control.rule_gain import Gain
 from lapa2_ext.control.schedules import Schedule, schedule_from, schedule_to_json
 
 LONGEST_TEXT = 100_000  # characters
@@ -65,13 +65,13 @@ class TokenSpan(NamedTuple):
     boost: float = 1.0
     guidance: float = 0.0  # if not 0, the shadow cannot see this span. A row has one such value
     calibration: tuple[Heads, Role] | None = None  # the heads add their bias to the schedule's
-    part: Part | None = None  # in the formula of `RuleGain`
+    gain: Gain | None = None  # under `RuleGain`
 
     def first_steered(self, prompt: int) -> int:
         """The position of the first query that it acts on, after a prompt of this length."""
         if not self.schedule.prefill:
             return prompt
-        return self.positions.stop if self.part is None else prompt - self.part.steered
+        return self.positions.stop if self.gain is None else prompt - self.gain.opening
 
 
 GivenSpan = Span | str | Mapping[str, Any]  # a text stands for its Span, as do a Span's arguments

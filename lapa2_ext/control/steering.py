@@ -66,6 +66,7 @@ class Targets(NamedTuple):
     soft_prefix: Target
     prefix: Target  # a text, or else a PEFT adapter's virtual tokens
     system: Target
+    examples: Target
     named: tuple[Target, ...]  # one for each of `Steering.spans`
     anchor: Target | None
 
@@ -212,7 +213,7 @@ class Steering:
         if (strength := self.anchor_strength) is not None:
             anchor = self.target(LengthAware(strength))._replace(guidance=0.0)
         implied = (prefix, system) if self.spans is None else (Target(), Target())
-        return Targets(prefix, *implied, named, anchor)
+        return Targets(prefix, *implied, Target() if self.spans == () else system, named, anchor)
 
     def target(self, schedule: Schedule, own_boost: float = 1.0) -> Target:
         boost = own_boost * self.boost

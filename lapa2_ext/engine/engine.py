@@ -25,7 +25,7 @@ from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.steer import require_unsteered
 from lapa2_ext.prompts import guards
-from lapa2_ext.prompts.replies import Replies, end_of_turn
+from lapa2_ext.prompts.replies import Replies
 from lapa2_ext.prompts.requests import Request, RequestBuilder
 from lapa2_ext.prompts.tokens import new_text
 
@@ -270,7 +270,7 @@ class Engine:
 
     @functools.cached_property
     def _chat_options(self) -> dict[str, Any]:
-        ends = support.with_end_of_turn(self.model, self.options, end_of_turn(self.tokenizer))
+        ends = support.with_end_of_turn(self.model, self.tokenizer, self.options)
         return with_defaults(self.model, self.given_options | ends)
 
     def result(self, group: RequestGroup, ids: list[int]) -> Result:

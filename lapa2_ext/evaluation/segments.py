@@ -13,8 +13,9 @@ LIST_MARK = regex.compile(
     regex.M,
 )
 
-_LOCALE = "en@ss=standard"  # with CLDR's abbreviations, after which no sentence ends
-_TITLE = regex.compile(r"\b(?:Dr|St|(?i:e\.g|i\.e|mrs?|ms|vs))\. +\Z")  # which that list lacks
+_LOCALE = "und"
+# ICU's own list of such abbreviations lacks "Dr.", and holds whole sentences such as "Go."
+_TITLE = regex.compile(r"\b(?:Dr|Prof|St|Mt|Ms|(?i:mrs?|e\.g|i\.e|vs))\. +\Z")
 _QUOTED_END = regex.compile(r"[\"')\u201d\u2019] +\Z")
 _STOP = regex.compile(r"(?<=\w)(?<!\.\w)\.[\"')]* +\w")  # but not the last one of "a.m."
 _WORDY = regex.compile(r"[\p{L}\p{N}]")

@@ -158,8 +158,10 @@ def _by_layer(values: Tensor) -> ByLayer:
 
 
 def _nearer(engine: Engine, request: Request, part: range) -> int:
-    own = [x for x in request.spans if part.start in x.positions and engine.layers.rotations]
-    return round(max((x.part.distance * min(x.boost, 1) for x in own if x.part), default=0))
+    if not any(map(engine.layers.shifts, engine.layers.rotations or ())):
+        return 0
+    own = [x for x in request.spans if part.start in x.positions and x.schedule.prefill]
+    return round(max((x.gain.shift * min(x.boost, 1) for x in own if x.gain), default=0))
 
 
 def _described(request: Request, steering: Steering) -> str:

@@ -25,7 +25,6 @@ from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.view import original_of, view_of
 from lapa2_ext.prompts import guards
-from lapa2_ext.prompts.replies import end_of_turn
 from lapa2_ext.prompts.requests import RequestBuilder
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
@@ -170,8 +169,8 @@ def _plan(
         requests.append(builder.from_tokens(own, int(real[row].sum()), steering, f"row {row}"))
     branches, banned = [[x] for x in requests], [x.never for x in rows]
     options |= guards.guarded(options, tokenizer, branches, banned, ids.shape[1])
-    if all(x.is_chat for x in requests) and model.generation_config.eos_token_id is not None:
-        options |= support.with_end_of_turn(model, options, end_of_turn(tokenizer))
+    if all(x.is_chat for x in requests):
+        options |= support.with_end_of_turn(model, tokenizer, options)
     real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(model.device)
     if any(request.needs_rotations for request in requests):
         layers = layers._replace(rotations=rotations_of(model))

@@ -10,12 +10,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicCache
 
 from lapa2_ext import overrides
 from lapa2_ext.hf import models
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.windows import layer_windows
+from lapa2_ext.prompts.replies import end_of_turn
 
 # The last holds nothing, for a layer that reads another's keys and values.
 _PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
@@ -80,14 +82,16 @@ def require_supported(model: Model, options: dict[str, Any]) -> None:
         )
 
 
-def with_end_of_turn(model: Model, options: dict[str, Any], token: int | None) -> dict[str, Any]:
+def with_end_of_turn(
+    model: Model, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any]
+) -> dict[str, Any]:
     """What to change in the options of a chat, if the model's own end tokens lack the template's.
-    Those that the caller gives stay as they are."""
-    own = models.token_list(model.generation_config.eos_token_id)
+    The caller's stay as they are, and a model without any takes only its tokenizer's."""
+    own, token = models.token_list(model.generation_config.eos_token_id), end_of_turn(tokenizer)
     ends = models.token_list(models.generation_setting(model, options, "eos_token_id"))
     if token is None or token in ends or "eos_token_id" in options or ends != own:
         return {}
-    return {"eos_token_id": [*ends, token]}
+    return {"eos_token_id": [*ends, token]} if ends or token == tokenizer.eos_token_id else {}
 
 
 def obstacle(model: Model) -> str | None:
@@ -160,8 +164,8 @@ def taking_turns(model: Model) -> Iterator[None]:
         for module in model.modules():  # dynamic scaling keeps the frequencies of its longest text
             for name in [x for x in vars(module) if x.endswith("max_seq_len_cached")]:
                 kind = name.removesuffix("max_seq_len_cached")
-                if (original := getattr(module, f"{kind}original_inv_freq", None)) is not None:
-                    setattr(module, f"{kind}inv_freq", original)
+                if getattr(module, name) > getattr(module, "original_max_seq_len", math.inf):
+                    setattr(module, f"{kind}inv_freq", getattr(module, f"{kind}original_inv_freq"))
                     setattr(module, name, module.original_max_seq_len)
         yield
 

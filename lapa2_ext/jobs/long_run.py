@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from lapa2_ext.jobs import processes
+from lapa2_ext.jobs import processes, recorded
 from lapa2_ext.records.results import Line
 from lapa2_ext.records.writer import DIGEST, Writer
 
@@ -65,7 +65,8 @@ class LongRun(ABC, Generic[T]):
         with Writer(output, [*self._columns]) if writes else contextlib.nullcontext() as writer:
             earlier = writer if resume else None
             self.settle(processes.gather(self.recall(earlier.stored() if earlier else iter(())))[0])
-            done = earlier.resume(map(self.blank, self._rows())) if earlier else 0
+            blanks = map(self.blank, self._rows())
+            done = earlier.resume(blanks, recorded.comparable) if earlier else 0
             done = processes.gather(done)[0]
             # A bar would garble results that go to the same terminal.
             quiet = streams or not writes or (output is None and sys.stdout.isatty())

@@ -1,5 +1,6 @@
 """A schedule as the results record it, and going on under it whatever the default is by then."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable
@@ -12,9 +13,28 @@ from lapa2_ext.records.results import Line
 # Beside a schedule's name and arguments: each row had the default for its kind, a prefix's or a
 # rule's; the schedule came from the row itself; and a hash of the calibrated heads.
 BY_DEFAULT, OWN, HEADS = "default", "own", "heads"
+# RuleGain's formula has changed in place. A line that the first one wrote has no revision.
+REVISION, _RULE_GAIN_REVISION = "revision", 2
 
 
-def without_marks(recorded: Line, marks: Iterable[str] = (BY_DEFAULT, OWN, HEADS)) -> Line:
+def with_revision(recorded: Line) -> Line:
+    return (
+        recorded | {REVISION: _RULE_GAIN_REVISION} if recorded["name"] == "RuleGain" else recorded
+    )
+
+
+def comparable(line: Line) -> Line:
+    """A stored line without the revision, which may differ within one job. A table holds JSON."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        cell = line["schedule"]
+        fields = dict(json.loads(cell) if isinstance(cell, str) else cell)
+        return line | {"schedule": without_marks(fields, [REVISION])}
+    return line
+
+
+def without_marks(
+    recorded: Line, marks: Iterable[str] = (BY_DEFAULT, OWN, HEADS, REVISION)
+) -> Line:
     return {name: value for name, value in recorded.items() if name not in marks}
 
 

@@ -104,7 +104,11 @@ class RowFlags:
         if (earlier := None if has_schedule else self.earlier) is not None and (
             resumed := recorded.resumed(steering, is_rule, earlier)
         ):
-            steering, schedule = resumed, recorded.without_marks(earlier, [recorded.HEADS])
+            steering, schedule = (
+                resumed,
+                recorded.without_marks(earlier, [recorded.HEADS, recorded.REVISION]),
+            )
+        schedule = recorded.with_revision(schedule)
         alpha = None if schedule["echo_guard"] else alpha  # only a schedule records a guard
 
         anchor, given = steering.anchor_strength, steering.to_json()

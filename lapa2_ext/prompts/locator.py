@@ -109,6 +109,11 @@ class Locator:
         tokens = self._decoded.tokens_of(characters)
         return range(self._first + tokens.start, self._first + tokens.stop)
 
+    def tokens_across(self, messages: Sequence[Message]) -> range:
+        """The positions from the first word of these messages to their last."""
+        words = [message.characters for message in messages if message.characters]
+        return self.tokens_of(range(words[0].start, words[-1].stop)) if words else range(0)
+
     def characters_of(self, positions: range) -> range:
         """Those that the tokens at these positions hold. A start token before `ids` holds none."""
         if not (

@@ -54,7 +54,7 @@ class Request:
 
     @property
     def needs_rotations(self) -> bool:
-        return any(span.part and span.part.distance for span in self.spans)
+        return any(span.gain and span.gain.shift for span in self.spans)
 
     def steered_alike(self, other: "Request") -> int:
         """How many first positions the two steer alike, or a number beyond both if all."""
@@ -66,7 +66,7 @@ class Request:
         for span in self.spans:
             schedule = span.schedule if span.schedule.is_built_in else own_schedule(span.schedule)
             heads = span.calibration and (span.calibration[0].digest, span.calibration[1])
-            action = schedule, span.positions, span.boost, heads, span.part
+            action = schedule, span.positions, span.boost, heads, span.gain
             found.append((span.first_steered(self.length), repr(action)))
             if heads:  # they tell a prompt from a reply
                 found.append((self.length - 1, "heads choose"))
@@ -182,6 +182,7 @@ class RequestBuilder:
             for text in [ids[positions.start - first : positions.stop - first]]
             if echo.is_guarded(self._tokenizer, text, positions.start, schedule)
         ]
+        spans += targets.examples.at(layout.locator.tokens_across(layout.locator.examples))
         spans += targets.anchor.at(layout.anchor) if targets.anchor else []
         spans = rule_spans.completed(spans, steering.heads, layout.locator)
         is_chat, begun = bool(layout.locator.messages), _begun(layout.locator)

@@ -6,7 +6,7 @@ import fcntl
 import os
 import reprlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,9 +39,11 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     def stored(self) -> Iterator[Line]:
         return (line for line, _ in self._stored())
 
-    def resume(self, expected: Iterable[Sequence[Line]]) -> int:
+    def resume(
+        self, expected: Iterable[Sequence[Line]], comparable: Callable[[Line], Line] = dict
+    ) -> int:
         """Keeps the rows that are whole, and counts them. `expected` has each row's lines, which
-        must be the stored ones in all but their text."""
+        must be the stored ones in all but their text and what `comparable` takes out."""
         stored, done = self._stored(), 0
         for row in expected:
             if not done:
@@ -49,7 +51,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             for line in row:
                 if (found := next(stored, None)) is None:
                     return done
-                self._require_same(found[0], line, done + 1)
+                line = self._layout.decode(self._layout.encode(line))
+                self._require_same(comparable(found[0]), comparable(line), done + 1)
             assert found is not None
             self._kept, done = found[1], done + 1
         if next(stored, None) is not None:
@@ -96,7 +99,6 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                     raise self._refusal("it does not begin like the results of this input")
 
     def _require_same(self, stored: Line, line: Line, row: int) -> None:
-        line = self._layout.decode(self._layout.encode(line))
         for name in [name for name in (*line, *stored) if name not in ("text", DIGEST)]:
             if repr(old := stored.get(name)) != repr(new := line.get(name)):  # NaN is not itself
                 raise self._refusal(

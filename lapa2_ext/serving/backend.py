@@ -83,13 +83,12 @@ def _layers_of(names: list[str], config: Any, device: torch.device) -> dict[str,
     heads, rotations, layers = checkpoints.heads_of(config), rotations_of(config, device), {}
     for name in names:
         index, weights = extract_layer_index(name), None
-        module, band = config.compilation_config.static_forward_context[name], depths.band_of(index)
+        module = config.compilation_config.static_forward_context[name]
         if heads is not None:
             weights = heads.weights[index].split(module.num_heads)[get_tensor_model_parallel_rank()]
         layers[name] = Layer(
             module.num_heads,
-            band,
-            rotations.get(name) if band.sees_from_near else None,
+            rotations.get(name) if depths.shifts(index) else None,
             carries_tone(*depths.place_of(index)),
             None if weights is None else weights.to(device).contiguous(),
             module.impl.scale,

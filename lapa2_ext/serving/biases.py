@@ -41,13 +41,12 @@ def _floors_first(rows: Rows) -> Rows:
 
 def changes_of(rows: Rows) -> list[float]:
     """In order, the values of `end` at which `acting_before` may differ from that of `end - 1`."""
-    edges = rows[:, Column.AFTER] + 1, rows[:, Column.PROMPT] - rows[:, Column.HEADER]
+    edges = rows[:, Column.AFTER] + 1, rows[:, Column.PROMPT]
     return sorted(np.concatenate(edges).tolist())
 
 
 def acting_before(rows: Rows, end: int) -> bytes:
     """All that the spans do to the keys and values of the first `end` tokens."""
     acting = rows[rows[:, Column.AFTER] < end]
-    before_reply = acting[:, Column.PROMPT] - acting[:, Column.HEADER] > end
-    acting[before_reply, Column.PROMPT] = acting[before_reply, Column.HEADER] = 0
+    acting[acting[:, Column.PROMPT] > end, Column.PROMPT] = 0
     return acting.tobytes()

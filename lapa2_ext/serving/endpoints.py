@@ -51,6 +51,7 @@ class Endpoints:
 
     async def _chat(self, request: Any) -> Any:
         """All that reads the messages runs in a thread, so that other requests go on."""
+        self._steerer.stop_at_end_of_turn(request)
         systems = await asyncio.to_thread(_systems_in, request.messages)
         if not (steering := self._steerer.steering(request.lapa2, bool(systems))):
             return None

@@ -43,10 +43,12 @@ class LLM(vllm.LLM):  # type: ignore[misc]
 
     def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         if plugin.NAME in (extra_args := dict(getattr(params, "extra_args", None) or {})):
+            params = copy.copy(params)
+            if self._last_chat is not None and self._last_chat.prompt is prompt:
+                self._steerer.stop_at_end_of_turn(params)
             if steering := self._steerer.steering(extra_args.pop(plugin.NAME), None):
                 prompt, steered = self._steered(prompt, steering)
                 extra_args |= steered
-            params = copy.copy(params)
             params.extra_args = extra_args
         return super()._add_request(prompt, params, *args, **kwargs)
 

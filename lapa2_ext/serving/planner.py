@@ -15,7 +15,6 @@ from torch import Tensor
 from lapa2_ext.attention import formula
 from lapa2_ext.attention.formula import Column
 from lapa2_ext.control.heads import Role
-from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.serving import biases
 from lapa2_ext.serving.biases import MAX_FLOORS, MAX_SPANS
 from lapa2_ext.serving.steps import Layer, OpCall, Step
@@ -40,9 +39,9 @@ class Planner:
         self._most_queries, self._has_heads, self._buffers = most_queries, has_heads, {}
         if captures:
             shapes = {
-                "bias": (len(Band), MAX_SPANS),
-                "gain": (len(Band), MAX_SPANS),
-                "distance": (),
+                "bias": (MAX_SPANS,),
+                "gain": (MAX_SPANS,),
+                "shift": (),
                 "floors": (MAX_FLOORS, 3),
                 "gate_inputs": (2,),
                 "gate_gains": (len(Role), MAX_SPANS),
@@ -90,15 +89,14 @@ class Planner:
             by_token = table.index_select(0, owner)
         length, floors = (positions[:, None] + 1).float(), MAX_FLOORS * bool(has_floor.any())
         own = formula.op_arguments(by_token, length, floors, self._has_heads and n > 0, n > 0)
-        own |= {name: own[name].transpose(0, 1) for name in ("bias", "gain") if n}
         own["spans"] = table[..., : Column.STOP + 1].int()
-        if stays or rows[..., Column.DISTANCE].any():
-            own["span_q_mask"] = table[..., Column.DISTANCE] > 0
+        if stays or rows[..., Column.SHIFT].any():
+            own["span_q_mask"] = table[..., Column.SHIFT] > 0
         if stays:
             own = {name: self._buffers[name][: len(x)].copy_(x) for name, x in own.items()}
         by_request = {"kv_len": kv_len, "block_table": block_table}
         by_request |= {name: own.pop(name) for name in ("spans", "span_q_mask") if name in own}
-        distance = own.pop("distance")[:, None] if n else None
+        shift = own.pop("shift")[:, None] if n else None
 
         def call(some: slice, their: range, slabs: int, **others: Tensor) -> OpCall:
             form = slabs, len(their) // slabs
@@ -106,27 +104,23 @@ class Planner:
                 if name != "floors" or has_floor[some].any():
                     others[name] = x[their.start : their.stop].view(*form, *x.shape[1:])
             others |= {name: x[some] for name, x in by_request.items()}
-            bias, gain = others.pop("bias"), others.pop("gain", None)
-            by_band: list[tuple[Tensor, Tensor | None]] = [(bias, None)] * len(Band)
-            if gain is not None:
-                by_band = [*zip(bias.unbind(2), gain.unbind(2), strict=True)]
-            return OpCall(their.start, *form, others, by_band)
+            return OpCall(their.start, *form, others)
 
         calls = [call(slice(decoding), range(decoding * queries), decoding)] if decoding else []
         for first, stop in _packed_parts(decoding, has_floor):
             if their := range(starts[first], starts[stop]):
                 packed = query_start[first : stop + 1] - their.start
                 calls.append(call(slice(first, stop), their, 1, query_start=packed))
-        return Step(calls, distance if "span_q_mask" in by_request else None)
+        return Step(calls, shift if "span_q_mask" in by_request else None)
 
     def warm_up(self, layer: Layer, dtype: torch.dtype, k: Tensor, v: Tensor) -> None:
         """Runs a step of each form, which checks and compiles the kernels. It raises if none can
         serve. `k` and `v` need only one block."""
         table = torch.zeros(2, -(-_WARM_UP_KEYS // k.shape[2]), dtype=torch.int32)
         forms = [(0, 0, 0), *itertools.product(_SPAN_COUNTS[1:], (0, 1), (0, 1))]
-        for (n, floor, distance), drafts in itertools.product(forms, range(self._most_queries)):
+        for (n, floor, shift), drafts in itertools.product(forms, range(self._most_queries)):
             rows = np.zeros((2, MAX_SPANS, len(Column)), np.float32)
-            rows[:, :n, [Column.STOP, Column.FLOOR, Column.DISTANCE]] = 1, floor, distance
+            rows[:, :n, [Column.STOP, Column.FLOOR, Column.SHIFT]] = 1, floor, shift
             counts = np.array([1 + drafts, 1 + self._most_queries], np.int32)
             starts, tokens = np.cumsum([0, *counts], dtype=np.int32), int(counts.sum())
             tensors = torch.arange(tokens), *map(torch.from_numpy, (starts, counts)), table

@@ -9,6 +9,7 @@ from lapa2_ext.prompts.chat import has_tools, texts_in
 from lapa2_ext.prompts.echo import EchoGuard
 from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.marks import Marks
+from lapa2_ext.prompts.replies import end_of_turn
 from lapa2_ext.prompts.requests import Request, RequestBuilder
 from lapa2_ext.serving import biases, checkpoints, payload, plugin
 from lapa2_ext.serving.payload import Payload
@@ -34,6 +35,13 @@ class Steerer:
         self._boost = config.additional_config[plugin.NAME]["boost"]
         self.tokenizer, self.heads = checkpoints.tokenizer_of(config), checkpoints.heads_of(config)
         self._builder = RequestBuilder(self.tokenizer)
+        has_end = getattr(config.model_config.hf_text_config, "eos_token_id", None) is not None
+        self._end_of_turn = end_of_turn(self.tokenizer) if has_end else None
+
+    def stop_at_end_of_turn(self, params: Any) -> None:
+        """For a chat's request or sampling parameters. The model's settings may lack that token."""
+        if self._end_of_turn not in (None, self.tokenizer.eos_token_id) and not params.ignore_eos:
+            params.stop_token_ids = [*(params.stop_token_ids or ()), self._end_of_turn]
 
     def steering(self, given: Any, has_system_message: bool | None) -> Steering | None:
         """None if the request is to be left alone. The offline engine cannot tell yet whether a

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from lapa2_ext.attention.rotation import Rewind, Rotation
-from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.ops.inputs import Inputs, LayerTensors
 from lapa2_ext.ops.prepared import Prepared, prepare
 
@@ -17,8 +16,7 @@ class Layer:
     """The fields from `gate_weights` on are arguments of the op."""
 
     heads: int
-    band: Band
-    rotation: Rotation | None  # if it sees a rule from nearer
+    rotation: Rotation | None  # if it takes the position shift
     has_floors: bool
     gate_weights: Tensor | None = None
     scale: float | None = None
@@ -42,16 +40,15 @@ class OpCall:
     first_token: int
     slabs: int  # its requests if they decode; 1 if their queries are packed
     queries: int  # of a slab
-    arguments: dict[str, Tensor]  # of the op, but for the next
-    by_band: list[tuple[Tensor, Tensor | None]]  # the bias and the gain
+    arguments: dict[str, Tensor]  # of the op
     prepared: dict[object, Prepared] = field(default_factory=dict)
 
     def attend(
-        self, q: Tensor, near_q: Tensor | None, k: Tensor, v: Tensor, out: Tensor, layer: Layer
+        self, q: Tensor, span_q: Tensor | None, k: Tensor, v: Tensor, out: Tensor, layer: Layer
     ) -> None:
         own = LayerTensors(
-            *(self._part_of(q), k, v, *self.by_band[layer.band]),
-            None if near_q is None else self._part_of(near_q),
+            *(self._part_of(q), k, v, self.arguments["bias"], self.arguments.get("gain")),
+            None if span_q is None else self._part_of(span_q),
             None if layer.sinks is None else layer.sinks.float(),
             layer.gate_weights if "gate_gains" in self.arguments else None,
             layer.k_scale,
@@ -85,16 +82,16 @@ class Step:
     """What all layers have in common is worked out by the first that needs it."""
 
     calls: list[OpCall]
-    distance: Tensor | None  # float32 [tokens, 1]: by how much nearer each sees its rule
+    shift: Tensor | None  # float32 [tokens, 1]: by how much each one's query is turned back
     rewinds: dict[Rotation, Rewind] = field(default_factory=dict)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, layer: Layer) -> None:
         """`q` and `out` are [tokens, heads, size], and may end in padding."""
-        near_q, rotation = None, layer.rotation
-        if rotation is not None and self.distance is not None:
+        span_q, rotation = None, layer.rotation
+        if rotation is not None and self.shift is not None:
             if rotation not in self.rewinds:
-                self.rewinds[rotation] = rotation.back(self.distance)
-            tokens = self.distance.shape[0]
-            near_q = self.rewinds[rotation](q if q.shape[0] == tokens else q[:tokens])
+                self.rewinds[rotation] = rotation.back(self.shift)
+            tokens = self.shift.shape[0]
+            span_q = self.rewinds[rotation](q if q.shape[0] == tokens else q[:tokens])
         for call in self.calls:
-            call.attend(q, near_q, k, v, out, layer)
+            call.attend(q, span_q, k, v, out, layer)

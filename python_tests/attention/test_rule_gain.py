@@ -27,7 +27,7 @@ OPTIONS = {"max_new_tokens": STEPS, "eos_token_id": [], "seed": 0}
 
 
 def model_of(family, **changes):
-    """With a layer in each band, and with windows that let some queries see the rule."""
+    """Its last layer takes no shift, and its windows let some queries see the rule."""
     if kinds := FAMILIES[family].get("layer_types"):
         changes["layer_types"] = kinds * 2
     if "sliding_window" in FAMILIES[family]:
@@ -100,7 +100,7 @@ def test_chats_that_share_their_earlier_turns_read_them_once():
     check_generate(model, chats, layouts)
     with model.model.embed_tokens.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape)):
         generate(model, TOKENIZER, chats, **OPTIONS)
-    assert widths[0] == (1, layouts[0].question.start // 16 * 16)
+    assert widths[0] == (1, chat_ids(TOKENIZER, chats[0]).index(NAMES.index("G")) // 16 * 16)
 
 
 def test_a_long_question_is_steered_only_at_its_end():
@@ -111,7 +111,12 @@ def test_a_long_question_is_steered_only_at_its_end():
 def test_a_named_span_in_the_question_leaves_the_earlier_turns_alone():
     messages = chat("AB", "CD", "EF", "GXYH")
     first = chat_ids(TOKENIZER, messages).index(NAMES.index("X"))
-    check_generate(model_of("llama"), [messages], [Chat(range(first, first + 2))], spans=["XY"])
+    check_generate(
+        model_of("llama"),
+        [messages],
+        [Chat([range(first, first + 2)], is_passage=True)],
+        spans=["XY"],
+    )
 
 
 def test_it_shares_a_batch_with_a_closed_loop():
@@ -191,7 +196,7 @@ def test_an_encoding_that_is_no_rotation_is_reported():
         generate(model, TOKENIZER, CHATS, **OPTIONS)
 
 
-def test_the_choice_to_call_a_tool_is_left_alone_after_drift():
+def test_the_first_token_is_left_alone_with_tools_and_on_a_first_turn():
     model, tokenizer = model_of("llama"), letter_tokenizer(TEMPLATES["tools after"])
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 
@@ -201,5 +206,5 @@ def test_the_choice_to_call_a_tool_is_left_alone_after_drift():
         return [abs(plain - ours) > 1e-4 for plain, ours in pairs]
 
     assert is_steered(CHATS[0], tools=tools) == [False, True]
-    assert is_steered(CHATS[1], tools=tools) == [True, True]
+    assert is_steered(CHATS[1]) == [False, True]
     assert is_steered(chat("parameters", "CD", "EF", "parameters")) == [True, True]

@@ -21,7 +21,10 @@ SCRIPTS = {  # each one's arguments and a word of its output; some use an earlie
     "share": ("--quick", "token 2"),
     "claim": ("--quick prompts.jsonl", "Air-Decoding"),
     "head_floor": ("--quick", "HeadFloor"),
-    "rules": ("--quick essays passages json time --results rules.json", "against the first"),
+    "rules": (
+        "--quick exception examples= passages json time --results rules.json",
+        "against the first",
+    ),
     "reproduce": ("--quick data --results methods.csv", "NegPrompt"),
     "figure": ("--table methods.csv --output methods.png", "wrote"),
     "summaries": ("--quick articles.jsonl articles.jsonl --results laam.csv", "cut off"),

@@ -33,7 +33,7 @@ def test_the_default_follows_from_the_role(settings, for_prefix, for_system):
 
 def test_named_spans_take_the_place_of_all_but_a_soft_prefix():
     spans = ["a", {"text": "b", "boost": 3, "schedule": {"name": "Constant", "value": 1}}]
-    soft, prefix, system, named, anchor = Steering(spans=spans, boost=2, anchor=True).targets()
+    soft, prefix, system, _, named, anchor = Steering(spans=spans, boost=2, anchor=True).targets()
     assert (soft.is_on, prefix.is_on, system.is_on) == (True, False, False)
     assert named == (Target(RuleGain(), 2), Target(Constant(1), 6))
     assert anchor == Target(LengthAware(0.5), 2)

@@ -50,5 +50,5 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_demo(capsys):
     runpy.run_path(ROOT / "examples/demo.py")
-    plain, boosted = map(int, re.findall(r"(\d) of 8 keep", capsys.readouterr().out))
-    assert plain <= 2 and boosted >= 6
+    plain, boosted = map(int, re.findall(r"(\d) of 4 keep", capsys.readouterr().out))
+    assert plain <= 1 and boosted >= 3

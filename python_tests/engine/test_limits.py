@@ -19,17 +19,15 @@ def saying():
     return {"logits_processor": force, "max_new_tokens": len(SAID), "do_sample": False}
 
 
-@pytest.mark.parametrize("ends", [None, 2])
-def test_a_reply_ends_with_its_turn_whatever_the_models_settings(ends):
-    model = chat_model()
-    model.generation_config.eos_token_id = ends
-    assert generate(model, TOKENIZER, [CHAT], **saying())[0].text == "Ho"
-    assert generate(model, TOKENIZER, ["A text"], **saying())[0].text == "Ho\nuser"
-    assert generate(model, TOKENIZER, [CHAT], eos_token_id=2, **saying())[0].token_ids == SAID
-    if ends:
-        prompt = chat_ids(TOKENIZER, CHAT)
-        out = steered(model, TOKENIZER).generate(torch.tensor([prompt]), **saying())
-        assert out[0].tolist() == prompt + SAID[:3]
+@pytest.mark.parametrize(("models_end", "tokenizers_end"), [(2, "</s>"), (None, "<|close|>")])
+def test_a_reply_ends_with_its_turn(models_end, tokenizers_end):
+    model, tokenizer, prompt = chat_model(), letter_tokenizer(), chat_ids(TOKENIZER, CHAT)
+    model.generation_config.eos_token_id, tokenizer.eos_token = models_end, tokenizers_end
+    assert generate(model, tokenizer, [CHAT], **saying())[0].text == "Ho"
+    assert generate(model, tokenizer, ["A text"], **saying())[0].text == "Ho\nuser"
+    assert generate(model, tokenizer, [CHAT], eos_token_id=2, **saying())[0].token_ids == SAID
+    out = steered(model, tokenizer).generate(torch.tensor([prompt]), **saying())
+    assert out[0].tolist() == prompt + SAID[:3]
 
 
 def test_a_continuation_keeps_its_space_in_a_vocabulary_without_digits():

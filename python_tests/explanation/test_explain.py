@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 
 import pytest
 import torch
@@ -74,11 +73,9 @@ def test_the_default_is_stated_in_numbers():
     layout, rule, history, question = layout_of(prompt, 1.0), *found.parts[2::2], found.parts[-1]
     expected = default_log_p(MODEL, prompt, [NAMES.index("k")], layout)[0, NAMES.index("k")]
     assert found.logprob == pytest.approx(float(expected), abs=1e-4) and found.decay is None
-    diluted = (len(prompt) / len(layout.rule)) ** 0.25
-    assert (rule.gain.least, rule.gain.most) == pytest.approx((diluted, diluted * math.exp(0.5)))
-    assert rule.nearer == layout.question.start - layout.history.start
-    assert history.steering == "gain 0.20 to 1.22, bias -0.80 to +1.00"
-    assert question.steering == "bias +0.40" and question.steering in str(found)
+    assert rule.gain == pytest.approx([1.8] * 3) and rule.nearer == layout.shift
+    assert rule.steering == f"gain 1.80, {layout.shift} tokens nearer" and "gain 1.80" in str(found)
+    assert history.steering == question.steering == "none"
 
 
 @pytest.mark.parametrize("options", [{"do_sample": False}, {"seed": 3, "top_k": 20}], ids=str)
@@ -131,7 +128,7 @@ def test_a_character_of_several_tokens_is_shown_once():
 
 def test_sentences():
     text = 'Ask Dr. Li.  Say "Hi!" Say "Ho." twice.\r\n\r\n1. One. Two\n---\n* 3.5 m'
-    expected = ["Ask Dr. Li.", 'Say "Hi!"', 'Say "Ho." twice.', "1. One.", "Two", "* 3.5 m"]
+    expected = ["Ask Dr. Li.", 'Say "Hi!"', 'Say "Ho." twice.', "1. One.", "Two", "---", "* 3.5 m"]
     assert [text[x.start : x.stop] for x in sentence_ranges(text)] == expected
 
 

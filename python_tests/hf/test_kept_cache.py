@@ -62,10 +62,10 @@ def test_each_setting(family, setting, tmp_path, monkeypatch):
     converse([bot] * 3, DynamicCache(config=model.config), systems=("AB", "ACCB"))
 
 
-def test_only_the_last_turn_is_read_again():
+def test_only_the_last_reply_is_read_again():
     bot = steered(model_of("llama"), TOKENIZER)
     _, second, third = converse([bot] * 3, DynamicCache())
-    assert second == third == len("CD|\n|assistant\nabc|\n|user\nGH|\n|assistant\n")
+    assert second == len("abc|\n|user\nGH|\n|assistant\n") == third - len("nt\n")  # the opening
 
 
 def test_a_static_cache():

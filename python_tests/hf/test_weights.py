@@ -31,7 +31,9 @@ def assert_steers(bot, reference, atol=2e-4):
     expected = default_log_p(
         reference, PROMPT, out.sequences[0, -3:].tolist(), layout_of(PROMPT, 1)
     )
-    torch.testing.assert_close(torch.cat(out.logits).log_softmax(1), expected, atol=atol, rtol=0)
+    torch.testing.assert_close(
+        torch.cat(out.logits).log_softmax(1), expected.float(), atol=atol, rtol=0
+    )
 
 
 def test_a_lora_counts_once_through_merging_and_unmerging():

@@ -19,7 +19,6 @@ from transformers import AutoTokenizer
 
 from lapa2_ext import Constant, PreAdd, Span, evaluate, generate, score, steer
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.control.heads import Role
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.prompts.requests import RequestBuilder
@@ -57,17 +56,12 @@ def boosted(request, monkeypatch):
                 template = {"chat_template_kwargs": options}
                 generate(MODEL, tokenizer, [messages], max_new_tokens=1, **settings, **template)
         assert rows == [ids]
-        spans = [span.positions for span in named(tables[-1][0])]
+        spans = [span.positions for span in tables[-1][0]]
         find.before = [tokenizer.decode(ids[: x.start]) for x in spans]
         return [tokenizer.decode(ids[x.start : x.stop]) for x in spans]
 
     find.entry = request.param
     return find
-
-
-def named(spans):
-    """Without the history and the question, which the default adds."""
-    return [x for x in spans if not x.part or x.part.role == Role.RULE]
 
 
 @contextlib.contextmanager
@@ -305,7 +299,7 @@ def test_a_tokenizer_that_changes_the_text(name):
     builder, ids = RequestBuilder(tokenizer), chat_ids(tokenizer, messages)
     (ours,) = builder.from_prompt(messages, steering, "it")
     for request in (ours, builder.from_tokens(ids, len(ids), steering, "it")):
-        texts = [tokenizer.decode([ids[i] for i in x.positions]) for x in named(request.spans)]
+        texts = [tokenizer.decode([ids[i] for i in x.positions]) for x in request.spans]
         assert [text.lower().replace(" ?", "?") for text in texts] == ["why so?", "really"]
 
 

@@ -11,7 +11,6 @@ from support.compiling import pretend_gpu
 from support.steps import HEADS, PROMPT, REQUESTS, rotation_on
 
 from lapa2_ext.attention.formula import Column
-from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.ops import backends, triton_backend
 from lapa2_ext.serving import biases
 from lapa2_ext.serving.planner import Planner
@@ -44,9 +43,9 @@ def count_variants(has_heads, cache_dtype):
     k, v = torch.zeros(7, 2, 16, 128, dtype=cache_dtype).chunk(2, dim=3)
     scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones(())) if k.itemsize == 1 else {}
     layers = [
-        Layer(4, Band.LOWER, rotation_on("cpu"), False, HEADS.weights[0], **scales),
-        Layer(4, Band.MIDDLE, rotation_on("cpu"), True, HEADS.weights[0], window=64, **scales),
-        Layer(4, Band.UPPER, None, False, HEADS.weights[0], **scales),
+        Layer(4, rotation_on("cpu"), False, HEADS.weights[0], **scales),
+        Layer(4, rotation_on("cpu"), True, HEADS.weights[0], window=64, **scales),
+        Layer(4, None, False, HEADS.weights[0], **scales),
     ]
     for layer in layers:
         planner.warm_up(layer, torch.bfloat16, k[:1], v[:1])

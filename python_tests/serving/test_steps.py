@@ -12,7 +12,6 @@ from lapa2_ext.attention.attend import attend
 from lapa2_ext.attention.formula import Column
 from lapa2_ext.attention.metadata import Layers
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.control.rule_gain import Band
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.engine.replay import HostSyncs, capture
 from lapa2_ext.ops import backends, triton_backend
@@ -50,9 +49,9 @@ class Batch:
         return parts
 
     def attend(self, parts):
-        for band in (Band.LOWER, Band.MIDDLE):  # the second reuses what the first has prepared
-            layer = Layer(4, band, self.rotation, True, self.weights)
-            parts.attend(self.q * band, self.k, self.v, self.out, layer)
+        for factor in (0, 1):  # the second reuses what the first has prepared
+            layer = Layer(4, self.rotation, True, self.weights)
+            parts.attend(self.q * factor, self.k, self.v, self.out, layer)
         return self.out
 
     def check(self):
@@ -129,7 +128,9 @@ def test_a_blocks_hash_covers_what_acts_on_it():
     assert acting(40, prompt=40) != acting(
         40, prompt=50
     )  # the heads differ for a query that chooses
-    assert not acting(28, REQUESTS[4]) and acting(29, REQUESTS[4])  # earlier turns stay plain
+    assert not acting(37, REQUESTS[4]) and acting(
+        38, REQUESTS[4]
+    )  # all before the opening is plain
     late = [TokenSpan(range(1, 3), Constant(2))]
     assert not acting(40, late) and acting(41, late)
 

@@ -23,11 +23,8 @@ Chat = _EAGER["Chat"]
 def layout_of(prompt, boost):
     """Of a chat of letters: the rule is A to B, earlier turns C to F, and the question G to H."""
 
-    def place(first, last, closed=0):
-        return range(prompt.index(NAMES.index(first)), prompt.index(NAMES.index(last)) + 1 + closed)
-
-    history = place("C", "F", closed=1) if NAMES.index("F") in prompt else range(0)
-    return Chat(place("A", "B"), history, place("G", "H"), boost)
+    a, b, c, g = (prompt.index(x) if x in prompt else 0 for x in map(NAMES.index, "ABCG"))
+    return Chat([range(a, b + 1)], g - c if NAMES.index("F") in prompt else 0, boost)
 
 
 @torch.no_grad()

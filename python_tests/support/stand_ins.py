@@ -89,6 +89,7 @@ def write_files(folder):
     system = {"role": "system", "content": "Be brief. Never name a price."}
     chats = [{"messages": [system, {"role": "user", "content": text}]} for text in sentences(2)]
     write("chats.jsonl", chats)
+    write("examples.jsonl", [{"role": x, "content": "Hello."} for x in ("user", "assistant")])
     for name in ("reviews.jsonl", "reviews.csv", "data/sentiment/imdb_train.jsonl"):
         write(name, labelled(12, ["positive", "negative"]))
     write("data/topic/agnews_train.jsonl", labelled(12, TOPICS))

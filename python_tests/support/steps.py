@@ -5,7 +5,7 @@ import torch
 from lapa2_ext import Constant, HeadFloor, LengthAware, RuleGain
 from lapa2_ext.attention.rotation import Frequencies, Rotation
 from lapa2_ext.control.heads import Heads, Role
-from lapa2_ext.control.rule_gain import Part
+from lapa2_ext.control.rule_gain import Gain
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.control.spans import TokenSpan
 
@@ -20,9 +20,8 @@ REQUESTS = [
     ],
     [TokenSpan(range(i, i + 9), LengthAware(0.3, prefill=i % 2 == 0)) for i in range(8)],
     [
-        TokenSpan(range(1, 6), RuleGain(), part=Part(Role.RULE, 12, 3, distance=20)),
-        TokenSpan(range(8, 26), RuleGain(), part=Part(Role.HISTORY, 12, 3)),
-        TokenSpan(range(28, 37), RuleGain(), part=Part(Role.QUESTION, 3, 3)),
+        TokenSpan(range(1, 6), RuleGain(), gain=Gain(3, shift=20)),
+        TokenSpan(range(28, 38), RuleGain(), 2, gain=Gain(2)),
     ],
 ]
 

@@ -19,6 +19,7 @@ import torch
 from support import rules
 from support.chats import NAMES, chat, chat_ids
 from support.docs import ROOT, blocks_of
+from support.models import Recorder
 from support.serving import (
     CASES,
     CHAT,
@@ -33,7 +34,7 @@ from support.serving import (
     place,
 )
 
-from lapa2_ext import Constant, HeadFloor, LengthAware, Span
+from lapa2_ext import Constant, HeadFloor, LengthAware, Span, generate
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.serving import biases, payload
 
@@ -103,6 +104,16 @@ def test_a_mixed_batch(client, served):
         replies = [*pool.map(lambda case: ask(client, case.settings), CASES)]
     for case, reply in zip(CASES, replies, strict=True):
         case.check(served, *chosen(reply.choices[0].logprobs.content))
+
+
+@pytest.mark.parametrize("boost", [0, 1.5])
+def test_examples_give_the_texts_of_generate(client, served, boost):
+    settings = {"examples": chat(None, "x?", "y!"), "boost": boost, "schedule": "RuleGain"}
+    new, log_p = chosen(ask(client, settings).choices[0].logprobs.content)
+    options = {"max_new_tokens": len(new), "do_sample": False, "logits_processor": [Recorder()]}
+    (result,) = generate(served.model, TOKENIZER, [CHAT], **settings, **options)
+    expected = options["logits_processor"][0].scores[0].log_softmax(1).amax(1).tolist()
+    assert new == result.token_ids and log_p == pytest.approx(expected, abs=1e-4)
 
 
 def test_samples_and_streaming(client, served):
