@@ -5,7 +5,7 @@ import dataclasses
 import re
 import secrets
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -63,7 +63,7 @@ def chat(
     from lapa2_ext.hf import models, support
     from lapa2_ext.jobs.rows import steering_of_flags
 
-    given = {"system": system, "boost": boost, "guidance": guidance, "never": never}
+    given: dict[str, Any] = {"system": system, "boost": boost, "guidance": guidance, "never": never}
     given["examples"] = inputs.examples_in(examples)
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
     network, tokenizer = inputs.load_model(model, device, dtype, heads)

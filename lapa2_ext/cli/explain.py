@@ -3,7 +3,7 @@
 import itertools
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -67,7 +67,7 @@ def explain(
     inputs.require_savable(
         explanation.SAVED_AS, output, overwrite, input_path, examples, model, heads
     )
-    given = {"boost": boost, "guidance": guidance, "never": never}
+    given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
     given["examples"] = inputs.examples_in(examples, encoding)
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
     own = RowFlags(

@@ -118,7 +118,9 @@ class Runner:
 
     def _measured(self, cases: Sequence[Case]) -> Run:
         model = self.engine.model
-        watcher = Watcher(min(models.context_length(model) or 2**20, 2**24), model.device)
+        watcher = Watcher(
+            min(models.context_length(model) or 2**20, 2**24), models.device_of(model)
+        )
         results, figures = self._write([case.watched_by(watcher) for case in cases]), {}
         if self.evaluation is not None:
             texts = [

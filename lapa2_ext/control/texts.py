@@ -27,4 +27,4 @@ def folded(text: str) -> str:
         text = _VARIANT.sub(lambda x: unicodedata.normalize("NFKC", x[0]), _INVISIBLE.sub("", text))
         text = unicodedata.normalize("NFD", text).casefold().replace("i\u0307", "i")
         text = unicodedata.normalize("NFC", text).replace("\u0131", "i").translate(_TYPED)
-    return _SPACES.sub(" ", text.lower())
+    return str(_SPACES.sub(" ", text.lower()))

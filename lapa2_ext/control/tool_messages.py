@@ -26,6 +26,8 @@ def in_common_form(number: int, message: dict[str, Any]) -> Messages:
             )
     if results or calls:
         message = message | {"content": others or ""}
+    if function := message.get("function_call"):  # as OpenAI's older clients send one
+        calls.append({"type": "function", "function": function})
     if calls:
         message = message | {"tool_calls": [*(message.get("tool_calls") or ()), *calls]}
     if given := message.get("tool_calls"):

@@ -249,9 +249,10 @@ class Engine:
         if len(streams) < self.samples:
             options = options | {"num_return_sequences": len(streams)}
         by_branch = zip(*(group.requests for group in groups), strict=True)
-        batch = Batch.of([*itertools.chain(*by_branch)], model.device, self.layers, self._virtual)
+        device = models.device_of(model)
+        batch = Batch.of([*itertools.chain(*by_branch)], device, self.layers, self._virtual)
         # Logits processors, stopping criteria and streamers see the first branch.
-        ids, real = left_padded([x.requests[0].without_filler() for x in groups], model.device)
+        ids, real = left_padded([x.requests[0].without_filler() for x in groups], device)
         requests, never = [x.requests for x in groups], [x.steering.never for x in groups]
         options = options | guards.guarded(options, self.tokenizer, requests, never, ids.shape[1])
         if not self._uses_our_loop(batch.ids.shape[1] + self._new_tokens(ids.shape[1])):

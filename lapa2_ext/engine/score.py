@@ -128,7 +128,9 @@ def forced_logits(
     virtual, prompt_lengths = models.virtual_tokens(model), [len(x.ids) for x in requests]
     texts = [request.ids + ids[:-1] for request, ids in zip(requests, continuations, strict=True)]
     width = max(map(len, texts))
-    ids = torch.tensor([x + x[-1:] * (width - len(x)) for x in texts], device=model.device)
+    ids = torch.tensor(
+        [x + x[-1:] * (width - len(x)) for x in texts], device=models.device_of(model)
+    )
     inputs: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": False}
     if "logits_to_keep" in inspect.signature(models.base_of(model).forward).parameters:
         kept = width - min(prompt_lengths) + 1

@@ -28,7 +28,10 @@ def decode(
     kept_cache.make_current(model, options, contents)
     if batch.table.schedules:
         steering = call.running(model, call.GenerateCall(model, batch.table, width, options))
-    with steering, _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), model.device):
+    with (
+        steering,
+        _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), models.device_of(model)),
+    ):
         out = model.generate(
             input_ids=batch.ids,
             attention_mask=batch.real.long(),

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import torch
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from lapa2_ext.attention.metadata import Layers
@@ -31,6 +32,15 @@ def base_of(model: Model) -> PreTrainedModel:
         if isinstance(module, PreTrainedModel):
             return module
     raise TypeError(f"model must be a transformers or PEFT model, not {type(model).__name__}")
+
+
+def device_of(model: Model) -> torch.device:
+    """Where it takes its inputs. Weights that accelerate has offloaded lie on "meta"."""
+    if (device := model.device).type != "meta":
+        return torch.device(device)
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device(next((x for x in devices if x is not None), "cpu"))
 
 
 def text_config(model: Model) -> PreTrainedConfig:

@@ -19,10 +19,11 @@ _known = weakref.WeakKeyDictionary()
 def rotations_of(model: Model) -> dict[int, Rotation]:
     """The first call for a model on a device takes a pass over two tokens."""
     base = models.base_of(model)
-    if base not in _known or _known[base][0] != base.device:
+    device = models.device_of(base)
+    if base not in _known or _known[base][0] != device:
         decoder = base if models.takes_positions(base) else base.get_decoder()
         is_rotary = models.takes_positions(decoder) and frequencies_in(decoder)
-        _known[base] = base.device, rotations_from(decoder, _probes(decoder)) if is_rotary else {}
+        _known[base] = device, rotations_from(decoder, _probes(decoder)) if is_rotary else {}
     return _known[base][1]
 
 
@@ -31,7 +32,7 @@ def rotations_of(model: Model) -> dict[int, Rotation]:
 def _probes(base: Model) -> dict[int, torch.Tensor]:
     """Two rows hold one token each. It attends only to itself, so its position shows in nothing but
     the rotation."""
-    positions = torch.tensor(PROBE_POSITIONS, device=base.device)[:, None]
+    positions = torch.tensor(PROBE_POSITIONS, device=models.device_of(base))[:, None]
     ids = torch.full_like(positions, models.text_config(base).vocab_size // 2)
     real = torch.ones_like(ids, dtype=torch.bool)
     table = SpanTable.of([(), ()], real, models.chosen_layers(base, None))

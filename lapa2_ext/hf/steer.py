@@ -171,7 +171,7 @@ def _plan(
     options |= guards.guarded(options, tokenizer, branches, banned, ids.shape[1])
     if all(x.is_chat for x in requests):
         options |= support.with_end_of_turn(model, tokenizer, options)
-    real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(model.device)
+    real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(models.device_of(model))
     if any(request.needs_rotations for request in requests):
         layers = layers._replace(rotations=rotations_of(model))
     table = SpanTable.of([request.spans for request in requests], real, layers)

@@ -117,7 +117,8 @@ class Encoder:
     def _require_read(self, messages: Messages, options: Mapping[str, Any], text: str) -> None:
         """Raises if the template prints a list of parts as data, or a call's arguments as Python
         would. `text` is its rendering."""
-        if (joined := with_texts(messages)) != messages:
+        joined = [with_texts([x], every_part=x["role"] != "tool")[0] for x in messages]
+        if joined != messages:
             key = self._marks.mark(TYPED)  # which only such a print would show
             tagged = [
                 x if x is y else x | {"content": [{**part, key: ""} for part in x["content"]]}

@@ -49,17 +49,18 @@ class Replies:
 
 
 def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The special token with which the chat template closes a reply."""
+    """The token with which the chat template closes a reply."""
     if not tokenizer.chat_template:
         return None
-    chat, special = probes.chat_of("user assistant"), special_tokens(tokenizer)
+    chat = probes.chat_of("user assistant")
     try:
         text = probes.rendered(tokenizer, chat, {"add_generation_prompt": False})
     except ValueError:
         return None
     after = text.partition(chat[-1]["content"])[2].strip()
-    closers = (token for token, name in special.items() if after.startswith(name))
-    return max(closers, key=lambda token: len(special[token]), default=None)
+    names = {token: x.content for token, x in tokenizer.added_tokens_decoder.items()}
+    closers = (token for token, name in names.items() if after.startswith(name))
+    return max(closers, key=lambda token: len(names[token]), default=None)
 
 
 def answer_opening(tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], answer: str) -> str:

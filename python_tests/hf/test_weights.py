@@ -9,6 +9,7 @@ import torch
 from support.chats import NAMES, chat, chat_ids, letter_tokenizer
 from support.models import left_padded, run, tiny
 from support.rules import default_log_p, layout_of
+from transformers import AutoModelForCausalLM
 
 from lapa2_ext import generate, score, steer, steered
 
@@ -78,6 +79,21 @@ def test_weights_that_a_hook_brings():
     layer.register_forward_pre_hook(lambda *_: setattr(layer, "weight", weight))
     layer.register_forward_hook(lambda *_: setattr(layer, "weight", empty))
     assert_steers(steered(model, TOKENIZER), model_of())
+
+
+def test_weights_that_are_offloaded_to_disk(tmp_path):
+    model_of().save_pretrained(tmp_path)
+    places = {"model": "disk", "lm_head": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path
+    )
+    assert_steers(steered(model, TOKENIZER), model_of())
+    options = {"max_new_tokens": 3, "do_sample": False}
+    found, expected = (generate(x, TOKENIZER, [CHAT], **options) for x in (model, model_of()))
+    assert found == expected
+    assert score(model, TOKENIZER, [CHAT], "ab")[0].logprob == pytest.approx(
+        score(model_of(), TOKENIZER, [CHAT], "ab")[0].logprob, abs=1e-4
+    )
 
 
 def test_a_first_call_in_training_mode_leaves_nothing_behind():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.chats import TEMPLATES, chat, chat_ids, every_role, letter_tokenizer, turns
+from transformers import AutoTokenizer
 
 from lapa2_ext import Span
 from lapa2_ext.control.steering import Steering
@@ -90,8 +91,9 @@ def test_a_template_without_calls_says_so():
 )
 def test_text_parts_are_never_printed_as_data(printed):
     tokenizer = letter_tokenizer(turns(words=f"m.content if m.content is string else {printed}"))
-    messages = chat("Be kind.", [{"type": "text", "text": "Any rakes?"}])
-    assert request_of(tokenizer, messages).ids == chat_ids(tokenizer, START)
+    for others in ([], [{"type": "thinking", "thinking": "Hm."}]):
+        messages = chat("Be kind.", [*others, {"type": "text", "text": "Any rakes?"}])
+        assert request_of(tokenizer, messages).ids == chat_ids(tokenizer, START)
 
 
 TOOLS = [
@@ -112,3 +114,11 @@ def test_tools_are_known_in_messages_and_in_tokens(template, tool):
     (known,) = builder.from_prompt(messages, Steering(), "it")
     for request in (known, builder.from_tokens(ids, len(ids), Steering(), "it")):
         assert (request.spans[0].first_steered(len(ids)) == len(ids)) == bool(tool)
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS[:1]}, {"documents": [{"text": "tools"}]}])
+def test_tools_under_a_public_template(options):
+    tokenizer = AutoTokenizer.from_pretrained("ibm-granite/granite-4.0-350m")
+    ids = chat_ids(tokenizer, chat("Be kind.", "Hi", "Ho", "Any <tools>?"), **options)
+    request = RequestBuilder(tokenizer).from_tokens(ids, len(ids), Steering(), "it")
+    assert (request.spans[0].first_steered(len(ids)) == len(ids)) == ("tools" in options)
