@@ -63,7 +63,7 @@ def writer(options: argparse.Namespace, method: str, scene: Scene) -> Writer:
         own = {"spans": [x.spans for x in chats], "examples": [x.examples for x in chats]}
         own |= {"do_sample": False, "batch_size": BATCH} | keywords | others
         with mock.patch.dict(vars(rule_gain), ABLATIONS.get(method, {})):
-            return [x.answer for x in generate(*runs.load(options.model), so_far, **own)]
+            return [x.answer for x in generate(*runs.load(options.model, options.dtype), so_far, **own)]
 
     return write
 
@@ -142,7 +142,7 @@ def times(options: argparse.Namespace) -> dict[str, Data]:
     for rows in (1, 16):
         own = chats[:rows], [[*chats[0].start, x.turns[0].message] for x in chats[:rows]]
         calls = {x: functools.partial(writer(options, x, scene), *own, **exactly) for x in found}
-        seconds = harness.medians(calls, 5, runs.load(options.model)[0].device.type)
+        seconds = harness.medians(calls, 5, runs.load(options.model, options.dtype)[0].device.type)
         for method, figures in found.items():
             figures[f"{rows} rows"] = seconds[method] / seconds[options.methods[0]]
     return found
@@ -164,6 +164,7 @@ def main() -> None:
     parser = runs.parser(__doc__, "rules")
     parser.add_argument("scenes", nargs="+", choices=[*SCENES, "time"])
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--part", choices=["choosing", "reporting"], default="reporting")
     parser.add_argument(
         "--methods", nargs="+", choices=[*METHODS], default=[PLAIN, REPEATED, DEFAULT]

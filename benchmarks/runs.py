@@ -38,8 +38,8 @@ def kept(path: Path, make: Callable[[], Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=1)
-def load(name: str) -> tuple[Any, Any]:
-    return loading.load(name, loading.choose_device(None))
+def load(name: str, dtype: str = "auto") -> tuple[Any, Any]:
+    return loading.load(name, loading.choose_device(None), dtype)
 
 
 def cell(figures: dict[str, Any], key: str, form: str = ".2f") -> str:
