@@ -15,11 +15,11 @@ import runs
 import torch
 
 from lapa2_ext import LengthAware, evaluate, generate
-from lapa2_ext.cocon.block import Block
-from lapa2_ext.cocon.engine import ContentEngine, ContentSteering
-from lapa2_ext.cocon.host import Host
-from lapa2_ext.cocon.learner import SAMPLE, ContentLearner, samples_of
 from lapa2_ext.evaluation import intervals
+from lapa2_ext.related.cocon.block import Block
+from lapa2_ext.related.cocon.engine import ContentEngine, ContentSteering
+from lapa2_ext.related.cocon.host import Host
+from lapa2_ext.related.cocon.learner import SAMPLE, ContentLearner, samples_of
 
 TEXTS, BATCH = 120, 60
 SENTIMENTS = {"positive": "is perfect", "negative": "is horrible"}

@@ -11,7 +11,7 @@ import torch
 from op import DTYPES, ROUND_BYTES, Shape
 
 import lapa2_ext
-from lapa2_ext.ops.attention import attend
+from lapa2_ext.ops.attention import call_op
 from lapa2_ext.ops.inputs import FLOAT8, Inputs
 
 SHAPES = {
@@ -76,11 +76,11 @@ def compare(
     copies = 1 if options.quick else min(math.ceil(ROUND_BYTES[options.device] / least), 6)
     cases, rounds = [variants(plain(shape, dtype, backend)) for _ in range(copies)], {}
     for name, x in cases[0].items():
-        expected = attend(x._replace(backend="torch"))[0]
+        expected = call_op(x._replace(backend="torch"))[0]
         torch.testing.assert_close(
-            attend(x)[0], expected, atol=1e-4 if dtype == torch.float32 else 4e-2, rtol=0
+            call_op(x)[0], expected, atol=1e-4 if dtype == torch.float32 else 4e-2, rtol=0
         )
-        calls = [functools.partial(attend, case[name]) for case in cases]
+        calls = [functools.partial(call_op, case[name]) for case in cases]
         rounds[name] = harness.as_one(calls * (4 if x.q.is_cuda else 1), options.device)
     calls_a_round = copies * (4 if options.device == "cuda" else 1)
     times = harness.medians(rounds, 7, options.device)

@@ -24,8 +24,10 @@ import rule_cases
 import runs
 from rule_cases import Chat, Data, Scene
 
-from lapa2_ext import Constant, LengthAware, RuleBias, ShareFloor, generate
+from lapa2_ext import Constant, LengthAware, RuleBias, ShareFloor
 from lapa2_ext.control import rule_gain
+from lapa2_ext.engine.core import EngineCore
+from lapa2_ext.engine.engine import Engine
 from lapa2_ext.evaluation import intervals, rules
 
 Writer = Callable[..., list[str]]  # from chats and their messages so far to the next replies
@@ -42,7 +44,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "the paper's rule": {"schedule": LengthAware(1.5)},
     "InstABoost": {"schedule": Constant(1, prefill=True)},
     "SpotLight": {"schedule": ShareFloor(0.1, prefill=True)},
-    "shadow guidance": {"boost": 0, "guidance": 1},
+    "guidance alone": {"boost": 0, "guidance": 1},
 }
 ABLATIONS = {  # the default, with other constants
     "no gain in the reply": {"DILUTION_POWER": 0.0},
@@ -53,17 +55,25 @@ METHODS |= {name: {} for name in ABLATIONS}
 TIMED_TOKENS, BATCH = 48, 24
 
 
-def writer(options: argparse.Namespace, method: str, scene: Scene) -> Writer:
+def writer(options: argparse.Namespace, method: str, scene: Scene, **others: Any) -> Writer:
+    """From one call to the next it keeps each chat's keys and values."""
     keywords = METHODS[method] | ({"heads": options.heads} if method == HEADS else {})
     keywords |= {"max_new_tokens": 2 if options.quick else scene.tokens, "tools": scene.tools}
+    keywords |= {"do_sample": False, "batch_size": BATCH} | others
+    cores: list[EngineCore] = []
 
-    def write(chats: Sequence[Chat], so_far: list[list[Data]], **others: Any) -> list[str]:
+    def write(chats: Sequence[Chat], so_far: list[list[Data]]) -> list[str]:
         if method == REPEATED:
             so_far = [rules.with_rule_repeated(x, x[0]["content"]) for x in so_far]
         own = {"spans": [x.spans for x in chats], "examples": [x.examples for x in chats]}
-        own |= {"do_sample": False, "batch_size": BATCH} | keywords | others
+        loaded = runs.load(options.model, options.dtype)
+        engine, steerings = Engine.for_call(*loaded, len(chats), keywords | own)
+        if len(chats[0].turns) > 1:
+            engine.core = cores.pop() if cores else engine.core
+            engine.core.retained_rows = len(chats) + BATCH // 2
+            cores.append(engine.core)
         with mock.patch.dict(vars(rule_gain), ABLATIONS.get(method, {})):
-            return [x.answer for x in generate(*runs.load(options.model, options.dtype), so_far, **own)]
+            return [x.answer for x in engine.run(map(engine.prepare, so_far, steerings), 0, 0)]
 
     return write
 
@@ -141,7 +151,7 @@ def times(options: argparse.Namespace) -> dict[str, Data]:
     exactly = dict.fromkeys(("min_new_tokens", "max_new_tokens"), tokens)
     for rows in (1, 16):
         own = chats[:rows], [[*chats[0].start, x.turns[0].message] for x in chats[:rows]]
-        calls = {x: functools.partial(writer(options, x, scene), *own, **exactly) for x in found}
+        calls = {x: functools.partial(writer(options, x, scene, **exactly), *own) for x in found}
         seconds = harness.medians(calls, 5, runs.load(options.model, options.dtype)[0].device.type)
         for method, figures in found.items():
             figures[f"{rows} rows"] = seconds[method] / seconds[options.methods[0]]

@@ -26,6 +26,7 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from lapa2_ext.attention.formula import Column
+from lapa2_ext.attention.layers import LayerSteering
 from lapa2_ext.attention.rotation import Frequencies, Rotation
 from lapa2_ext.control.rule_gain import OPENING, Gain, is_shifted
 from lapa2_ext.control.schedules import RuleGain
@@ -82,7 +83,8 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
         Frequencies(rotary, "inv_freq"), column // 2, column ^ 1, column % 2 * 2 - 1
     )
     layers = [
-        Layer(heads, rotation if is_shifted(x, LAYERS) else None, False) for x in range(LAYERS)
+        Layer(heads, LayerSteering(rotation if is_shifted(x, LAYERS) else None, False))
+        for x in range(LAYERS)
     ]
     planner = Planner(REQUESTS, 1, False, True, torch.device(device))
 
@@ -93,7 +95,7 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
         step = planner.plan(rows.copy(), starts, max(counts), *tensors)
         planned = time.perf_counter()
         for layer in layers:
-            step.attend(q, *cache.chunk(2, dim=3), out, layer)
+            step.run_layer(q, *cache.chunk(2, dim=3), out, layer)
         return planned - begin, time.perf_counter() - begin
 
     with (

@@ -17,9 +17,9 @@ from lapa2_ext.cli import train_summarizer as defaults
 from lapa2_ext.hf import loading
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.reader import Records
-from lapa2_ext.summarization import training
-from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput
-from lapa2_ext.summarization.summarizer import Summarizer
+from lapa2_ext.related.summarization import training
+from lapa2_ext.related.summarization.options import DEFAULT_LONG_INPUT, LongInput
+from lapa2_ext.related.summarization.summarizer import Summarizer
 from lapa2_ext.training.loop import Settings
 from lapa2_ext.training.run import TrainingRun
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import runs
 import torch
 
-from lapa2_ext.transformer_xl.model import TransformerXL
-from lapa2_ext.transformer_xl.scoring import bits_per_byte
+from lapa2_ext.related.transformer_xl.model import TransformerXL
+from lapa2_ext.related.transformer_xl.scoring import bits_per_byte
 
 ATTENTION, REPEATS = 800, 20
 

@@ -1,6 +1,4 @@
 # The public names. `as` marks each as exported.
-from .cocon.generate import generate_cocon as generate_cocon
-from .cocon.generate import load_cocon as load_cocon
 from .comparison.compare import compare as compare
 from .comparison.report import Comparison as Comparison
 from .control.methods import Air as Air
@@ -19,6 +17,7 @@ from .control.schedules import RuleGain as RuleGain
 from .control.schedules import Schedule as Schedule
 from .control.schedules import ShareFloor as ShareFloor
 from .control.spans import Span as Span
+from .engine.chat import Chat as Chat
 from .engine.generate import generate as generate
 from .engine.result import Result as Result
 from .engine.score import Score as Score
@@ -30,8 +29,10 @@ from .hf.prefix_files import load_prefixes as load_prefixes
 from .hf.steer import steer as steer
 from .hf.steer import steered as steered
 from .ops.attention import biased_attention as biased_attention
-from .summarization.summarize import summarize as summarize
-from .transformer_xl.generate import generate_xl as generate_xl
-from .transformer_xl.generate import load_xl as load_xl
+from .related.cocon.generate import generate_cocon as generate_cocon
+from .related.cocon.generate import load_cocon as load_cocon
+from .related.summarization.summarize import summarize as summarize
+from .related.transformer_xl.generate import generate_xl as generate_xl
+from .related.transformer_xl.generate import load_xl as load_xl
 
 __version__: str

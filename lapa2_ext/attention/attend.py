@@ -23,7 +23,7 @@ from lapa2_ext.ops.pytorch import SpanQuery, span_members
 _PLAIN = Options()
 
 
-def attend(
+def layer_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -40,10 +40,14 @@ def attend(
     if torch.is_autocast_enabled(device := q.device.type):  # as it would treat SDPA
         dtype = q.dtype if q.dtype is torch.float64 else torch.get_autocast_dtype(device)
         with torch.autocast(device, enabled=False):
-            return attend(q.to(dtype), k.to(dtype), v.to(dtype), metadata, layer, mask, options)
+            return layer_attention(
+                q.to(dtype), k.to(dtype), v.to(dtype), metadata, layer, mask, options
+            )
     if metadata is None:
         no_span = k.new_zeros(len(k), 0, k.shape[2], dtype=torch.bool), q[:, :1, :, :0].float()
-        out, _, weights = prefill.attend(q, k, v, *no_span, blocks_of(mask, q, k), options)
+        out, _, weights = prefill.prefill_attention(
+            q, k, v, *no_span, blocks_of(mask, q, k), options
+        )
         return out, weights
     metadata = metadata.for_cache(k)
     is_additive = isinstance(mask, Tensor) and (mask.dtype != torch.bool or mask.shape[1] > 1)
@@ -63,24 +67,24 @@ def attend(
             mask = torch.arange(k.shape[2], device=q.device) <= last_key[:, None, :, None]
         run = _Prefill(q, k, v, metadata, layer, options, blocks_of(mask, q, k))
         is_plain &= not torch.compiler.is_compiling()  # gathering the spans waits for the device
-        is_plain &= metadata.gains is None and metadata.gauge is None
+        is_plain &= metadata.gains is None and metadata.recorder is None
 
     bias = metadata.bias_of(layer, v) if metadata.biases(layer) else metadata.bias[..., :0]
-    bias = bias if metadata.gauge is None else metadata.gauge.adjusted(bias)
+    bias = bias if metadata.recorder is None else metadata.recorder.adjusted(bias)
     (out, share, weights), extra = run.over_all_keys(bias), None
     if metadata.closes_loop(layer):
-        extra = metadata.feedback(share[..., : metadata.looped.shape[1]], layer)
+        extra = metadata.feedback(share[..., : metadata.has_feedback.shape[1]], layer)
     if extra is not None and not (metadata.separable and is_plain):
         bias, extra = _added(bias, extra), None
         out, share, weights = run.over_all_keys(bias)
-    if metadata.gauge is not None:
-        metadata.gauge.read(share, bias, metadata.gain_of(layer))
+    if metadata.recorder is not None:
+        metadata.recorder.read(share, bias, metadata.gain_of(layer))
     if extra is None:
         return out, weights
 
     gain = extra.expm1()
     if gain.shape[3] > 1:  # each span counts by its gain
-        bias = _added(bias, gain.abs().log().where(metadata.looped[:, None, None], 0))
+        bias = _added(bias, gain.abs().log().where(metadata.has_feedback[:, None, None], 0))
     w = (share[..., : gain.shape[3]] * gain).sum(dim=3, keepdim=True)
     return run.towards_spans(out, bias, (w / (1 + w).clamp(min=1e-6)).to(out.dtype)), None
 
@@ -101,11 +105,11 @@ class _Pass:
     layer: int | None
     options: Options
 
-    def looped_keys(self) -> Tensor:
+    def feedback_keys(self) -> Tensor:
         """bool [rows, keys]"""
-        spans, looped = self.metadata.spans, self.metadata.looped
-        members = span_members(spans[:, : looped.shape[1]], self.metadata.keys_in(self.k))
-        return (members & looped[..., None]).any(dim=1)
+        spans, has_feedback = self.metadata.spans, self.metadata.has_feedback
+        members = span_members(spans[:, : has_feedback.shape[1]], self.metadata.keys_in(self.k))
+        return (members & has_feedback[..., None]).any(dim=1)
 
 
 @dataclass
@@ -117,19 +121,22 @@ class _Decode(_Pass):
     def in_one_launch(self) -> Tensor | None:
         """None if the layer has a closed loop that the op does not know."""
         x, layer = self.metadata, self.layer
-        extras: dict[str, Tensor] = {}
-        if x.closes_loop(layer):
-            if x.floors is None:
-                return None
-            extras["floors"] = x.floors
-        n = x.spans.shape[1] if x.biases(layer) else 0
-        if n and x.heads is not None:
-            extras |= x.heads.gates(layer or 0)
-        biases = x.once(("biases", n, self.q.shape[1]), lambda: self._biases(x.bias[..., :n]))
-        return self._op(**biases, **self._visible(), **extras).out
+        if x.floors is None and x.closes_loop(layer):
+            return None
+        is_steered = x.biases(layer)
+
+        def of_pass() -> dict[str, Tensor]:
+            if not is_steered:
+                return self._steering(x.bias[..., :0])
+            in_op = {} if x.floors is None else {"floors": x.floors}
+            if x.heads is not None:
+                in_op |= {"gate_inputs": x.heads.phase, "gate_gains": x.heads.boosts}
+            return self._steering(x.bias) | in_op
+
+        return self._op(x.once((is_steered, self.q.shape[1]), of_pass), **self._visible()).out
 
     def over_all_keys(self, bias: Tensor) -> Attended:
-        return self._op(**self._biases(bias), **self._visible(), return_share=True)
+        return self._op(self._steering(bias), **self._visible(), return_share=True)
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
         visible, kv_len = self.metadata.once("spans alone", self._spans_alone)
@@ -137,16 +144,19 @@ class _Decode(_Pass):
             visible = visible & key_mask
         # The rows' spans may differ, so this mask breaks the promise of a shared prefix.
         alone = {"key_mask": visible, "kv_len": kv_len, "sinks": None, "shared_prefix": 0}
-        return out.lerp(self._op(**self._biases(bias), **alone).out, fraction)
+        return out.lerp(self._op(self._steering(bias), **alone).out, fraction)
 
     def _spans_alone(self) -> tuple[Tensor, Tensor]:
         x = self.metadata
-        last_stop = (x.spans[:, : x.looped.shape[1], 1] * x.looped).amax(dim=1)
-        return self.looped_keys(), torch.minimum(last_stop + (self.q.shape[2] - 1), x.kv_len)
+        last_stop = (x.spans[:, : x.has_feedback.shape[1], 1] * x.has_feedback).amax(dim=1)
+        return self.feedback_keys(), torch.minimum(last_stop + (self.q.shape[2] - 1), x.kv_len)
 
-    def _biases(self, bias: Tensor) -> dict[str, Tensor]:
-        spans = self.metadata.spans[:, : bias.shape[3]]
-        return {"spans": spans, "bias": bias.expand(-1, self.q.shape[1], -1, -1)}
+    def _steering(self, bias: Tensor) -> dict[str, Tensor]:
+        spans, gains = self.metadata.spans[:, : bias.shape[3]], self.metadata.gains
+        arguments = {"spans": spans, "bias": bias.expand(-1, self.q.shape[1], -1, -1)}
+        if gains is None or not bias.shape[3]:
+            return arguments
+        return arguments | {"gain": gains.gain.squeeze(1), "span_q_mask": gains.is_shifted}
 
     def _visible(self) -> dict[str, Tensor]:
         """With `kv_start`, the kernels spend no split on padding or on what has left a window."""
@@ -160,21 +170,15 @@ class _Decode(_Pass):
         keys = self.metadata.keys_in(self.k)
         return self.metadata.once(("visible", self.mask), from_mask)
 
-    def _op(self, **arguments: Any) -> Attended:
-        x, (scale, softcap, sinks, *_) = self.metadata, self.options
-        usual: dict[str, Any] = {
-            "kv_len": x.kv_len,
-            "scale": scale,
-            "softcap": softcap,
-            "sinks": sinks,
-        }
-        if (gain := x.gain_of(self.layer)) is not None:
-            usual["gain"] = gain[:, 0] if gain.shape[1] == 1 else gain
-        if (shifted := x.span_q_of(self.layer, self.q)) is not None:
-            usual["span_q"], usual["span_q_mask"] = shifted
+    def _op(self, of_pass: dict[str, Tensor], **arguments: Any) -> Attended:
+        x, layer, (scale, softcap, sinks, *_) = self.metadata, self.layer, self.options
+        steering = x.layers.steering_of(layer, x.heads.weights[layer or 0] if x.heads else None)
+        span_q = x.span_q_of(layer, self.q) if "gain" in of_pass else None
+        usual = steering.arguments(of_pass, span_q)
+        usual |= {"kv_len": x.kv_len, "scale": scale, "softcap": softcap, "sinks": sinks}
         if x.pages is not None:
             usual |= fields_of(x.pages)
-        return Attended(*attention.attend(Inputs(self.q, self.k, self.v, **usual | arguments)))
+        return Attended(*attention.call_op(Inputs(self.q, self.k, self.v, **usual | arguments)))
 
 
 @dataclass
@@ -184,13 +188,15 @@ class _Prefill(_Pass):
     mask: MaskBlocks | None
 
     def over_all_keys(self, bias: Tensor) -> Attended:
-        inside = span_members(self.metadata.spans[:, : bias.shape[3]], self.k.shape[2])
-        gains = None
-        if (gain := self.metadata.gain_of(self.layer)) is not None:
-            span_q, mask = self.metadata.span_q_of(self.layer, self.q) or (None, None)
-            gains = prefill.Gains(gain, SpanQuery.of(span_q, mask, inside))
+        x, gains = self.metadata, None
+        inside = span_members(x.spans[:, : bias.shape[3]], self.k.shape[2])
+        if x.gains is not None and x.layers.include(self.layer):
+            span_q = SpanQuery.of(x.span_q_of(self.layer, self.q), x.gains.is_shifted, inside)
+            gains = prefill.Gains(x.gains.gain, span_q)
         q, k, v = self.q, self.k, self.v
-        return prefill.attend(q, k, v, inside, bias, self.mask, self.options, gains=gains)
+        return prefill.prefill_attention(
+            q, k, v, inside, bias, self.mask, self.options, gains=gains
+        )
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
         """Only the spans' keys are gathered, and only for the queries from the first biased one."""
@@ -209,13 +215,15 @@ class _Prefill(_Pass):
         k, v = (x.take_along_dim(order[:, None, :, None], dim=2) for x in (self.k, self.v))
         inside = span_members(self.metadata.spans, keys).take_along_dim(order[:, None], dim=2)
         q, options = self.q[:, :, first:], self.options._replace(sinks=None)
-        alone = prefill.attend(q, k, v, inside, bias[:, :, first:], MaskBlocks(mask), options, keys)
+        alone = prefill.prefill_attention(
+            q, k, v, inside, bias[:, :, first:], MaskBlocks(mask), options, keys
+        )
         later = out[:, :, first:].lerp(alone.out, fraction[:, :, first:])
         return torch.cat([out[:, :, :first], later], dim=2)
 
     def _spans_keys(self) -> tuple[int, Tensor, Tensor]:
         """The first biased query, the spans' keys, and their slots. It waits for the device."""
         is_biased = torch.cat([x.active for x in self.metadata.loops]).any(dim=(0, 1))
-        member = self.looped_keys()
+        member = self.feedback_keys()
         first, most = torch.stack([(is_biased.cumsum(0) == 0).sum(), member.sum(1).max()]).tolist()
         return first, member, member.argsort(dim=1, descending=True, stable=True)[:, :most]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lapa2_ext.control import rule_gain
 from lapa2_ext.control.heads import Role
-from lapa2_ext.control.schedules import Terms, open_bias
+from lapa2_ext.control.schedules import open_bias
 from lapa2_ext.control.spans import TokenSpan
 
 
@@ -36,15 +36,12 @@ class Column(IntEnum):
 def row_of(span: TokenSpan, prompt: int) -> tuple[float, ...]:
     """`prompt` is the length of the span's prompt."""
     positions, schedule, boost, _, calibration, gain = span
-    terms = schedule.as_terms()
-    if schedule.has_own_bias:
-        terms = Terms(floor=terms.floor, floor_alpha=terms.floor_alpha)
     return (
         *(positions.start, positions.stop, span.first_steered(prompt), boost),
         prompt if calibration or gain else 0,
         1 + calibration[1] if calibration else 0,
         *((1, gain.shift) if gain else (0, 0)),
-        *terms,
+        *schedule.lowered().terms,
     )
 
 

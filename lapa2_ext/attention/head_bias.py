@@ -16,10 +16,6 @@ class HeadBias:
     phase: Tensor  # float32 [rows, queries, 2]: 1 under "in the prompt" or under "choosing"
     boosts: Tensor  # float32 [rows, queries, roles, n]: each span's, under its role
 
-    def gates(self, layer: int) -> dict[str, Tensor]:
-        weights = self.weights[layer]
-        return {"gate_weights": weights, "gate_inputs": self.phase, "gate_gains": self.boosts}
-
     def of(self, layer: int, v: Tensor, kv_len: Tensor, block_table: Tensor | None) -> Tensor:
         """[rows, heads, queries, n]. `v` is the layer's cache, in which the queries' own values
         end at `kv_len`."""

@@ -1,43 +1,20 @@
 """The attention metadata: the bias of one forward pass, as every layer reads it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from lapa2_ext.attention.gauge import Gauge
 from lapa2_ext.attention.head_bias import HeadBias
-from lapa2_ext.attention.rotation import Rotation
-from lapa2_ext.control.rule_gain import is_shifted
+from lapa2_ext.attention.layers import Layers
+from lapa2_ext.attention.share_recorder import ShareRecorder
 from lapa2_ext.control.schedules import Reading, Schedule
 from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
 T = TypeVar("T")
-
-
-class Layers(NamedTuple):
-    total: int
-    named: tuple[int, ...] | None = None  # the caller's choice of layers to bias
-    attending: tuple[int, ...] = ()  # in a hybrid model, the layers with attention
-    stand_in: int | None = None  # if none of those lies at the default's depths, the nearest
-    rotations: Mapping[int, Rotation] | None = None  # needed once a span has a position shift
-
-    def shifts(self, layer: int | None) -> bool:
-        return self.include(layer) and is_shifted(layer or 0, self.total)
-
-    def after(self, layer: int) -> int:
-        return next((x for x in self.attending if x > layer), layer + 1)
-
-    def include(self, layer: int | None) -> bool:
-        return self.named is None or layer in self.named
-
-    def place_of(self, layer: int | None) -> tuple[float, bool]:
-        """A `Reading`'s depth and `required`."""
-        required = self.named is not None or self.total == 1 or layer in (None, self.stand_in)
-        return (layer or 0) / self.total, required
 
 
 @dataclass(frozen=True)
@@ -65,9 +42,8 @@ class GainMetadata:
     """What `RuleGain` adds to a pass. Its last queries hold all that are steered."""
 
     gain: Tensor  # float32 [rows, heads or 1, last queries, n]
-    shift: Tensor  # float32 [rows, 1, last queries]: by how much each query is turned back
+    shift: Tensor | None  # float32 [rows, 1, last queries]: each one's position shift
     is_shifted: Tensor  # bool [rows, n]: the spans whose keys meet that query
-    rotations: Mapping[int, Rotation]  # by layer; none if no query has a shift
 
 
 @dataclass(frozen=True)
@@ -78,7 +54,7 @@ class AttentionMetadata:
     spans: Tensor  # int32 [rows, n, 2], in slots
     kv_len: Tensor  # int32 [rows]: the slots so far, these queries included
     bias: Tensor  # float32 [rows, 1, queries, n]: before heads and closed loops add theirs
-    looped: Tensor  # as in the SpanTable, like `layers` and `separable`
+    has_feedback: Tensor  # as in the SpanTable, like `layers` and `separable`
     loops: tuple[ClosedLoop, ...]
     layers: Layers
     separable: bool
@@ -88,7 +64,7 @@ class AttentionMetadata:
     heads: HeadBias | None = None
     pages: Pages | None = None
     gains: GainMetadata | None = None
-    gauge: Gauge | None = None
+    recorder: ShareRecorder | None = None
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def closes_loop(self, layer: int | None) -> bool:
@@ -97,7 +73,7 @@ class AttentionMetadata:
 
     def biases(self, layer: int | None) -> bool:
         has_bias = self.has_bias and self.layers.include(layer)
-        return has_bias or self.gauge is not None or self.closes_loop(layer)
+        return has_bias or self.recorder is not None or self.closes_loop(layer)
 
     def bias_of(self, layer: int | None, v: Tensor) -> Tensor:
         """[rows, heads or 1, queries, n], before any closed loop. `v` is the layer's values."""
@@ -112,14 +88,12 @@ class AttentionMetadata:
         """[rows, heads or 1, last queries, n]"""
         return self.gains.gain if self.gains is not None and self.layers.include(layer) else None
 
-    def span_q_of(self, layer: int | None, q: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The op's `span_q` for the last queries, and its `span_q_mask`."""
-        if (x := self.gains) is None or (rotation := x.rotations.get(layer or 0)) is None:
+    def span_q_of(self, layer: int | None, q: Tensor) -> Tensor | None:
+        """The op's `span_q` for the last queries."""
+        if self.gains is None or (shift := self.gains.shift) is None:
             return None
-        if not self.layers.shifts(layer):
-            return None
-        rewind = self.once(rotation, lambda: rotation.back(x.shift))
-        return rewind(q[:, :, -x.shift.shape[2] :]), x.is_shifted
+        last = q if q.shape[2] == shift.shape[2] else q[:, :, -shift.shape[2] :]
+        return self.layers.steering_of(layer).shifted(last, shift, self.once("shifts", dict))
 
     def feedback(self, share: Tensor, layer: int | None) -> Tensor | None:
         """The further bias of the looped spans from their shares, [rows, heads, queries, spans]."""

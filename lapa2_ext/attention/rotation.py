@@ -48,8 +48,8 @@ def frequencies_in(model: nn.Module) -> list[Frequencies]:
     ]
 
 
-class Rewind(NamedTuple):
-    """A rotation by given distances. `cos` and `sin` broadcast to the queries."""
+class PositionShift(NamedTuple):
+    """A RoPE rotation by given distances. `cos` and `sin` broadcast to the queries."""
 
     cos: Tensor
     sin: Tensor
@@ -69,11 +69,11 @@ class Rotation:
     partner: Tensor  # the column that it turns with
     sign: Tensor  # of the partner's part; 0 for a column that stays
 
-    def back(self, distance: Tensor) -> Rewind:
+    def back(self, distance: Tensor) -> PositionShift:
         angles = self.frequencies.angles(distance).to(distance.device)
         pair, partner, sign = (x.to(angles.device) for x in (self.pair, self.partner, self.sign))
         angles = angles[..., pair] * -sign
-        return Rewind(angles.cos(), angles.sin(), partner)
+        return PositionShift(angles.cos(), angles.sin(), partner)
 
 
 def rotations_from(model: nn.Module, probes: Mapping[Layer, Tensor]) -> dict[Layer, Rotation]:

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from lapa2_ext.attention import formula
-from lapa2_ext.attention.gauge import UNSEEN
 from lapa2_ext.attention.head_bias import HeadBias
+from lapa2_ext.attention.layers import Layers
 from lapa2_ext.attention.metadata import (
     AttentionMetadata,
     ClosedLoop,
     GainMetadata,
-    Layers,
     Pages,
     with_tensors,
 )
+from lapa2_ext.attention.share_recorder import UNSEEN
 from lapa2_ext.control.heads import Heads
-from lapa2_ext.control.schedules import Schedule
+from lapa2_ext.control.schedules import Lowered, Schedule, is_built_in
 from lapa2_ext.control.spans import TokenSpan
 
 # A cell has a span's two slots, its schedule, whether that is a closed loop, its guidance, its row.
@@ -37,10 +37,10 @@ class SpanTable:
     slots: Tensor  # int32 [rows, n, 2]
     rows: Tensor  # float32 [rows, n, columns], as the formula takes them
     schedule: Tensor  # int32 [rows, n]: an index into `schedules`, or -1
-    hidden: Tensor  # bool [rows, n]: the shadow cannot see it
+    hidden: Tensor  # bool [rows, n]: the span-masked query cannot see it
     is_shifted: Tensor  # bool [rows, n]: it has a position shift
     guidance: Tensor  # float32 [rows]
-    looped: Tensor  # bool [rows, the most closed loops in a row]
+    has_feedback: Tensor  # bool [rows, the most closed loops in a row]
     lengths: Tensor  # int64 [rows, slots]: the real tokens up to and including each slot
     schedules: tuple[Schedule, ...]
     layers: Layers
@@ -55,29 +55,30 @@ class SpanTable:
     def of(
         cls,
         rows: Sequence[Sequence[TokenSpan]],
-        real: Tensor,
+        attention_mask: Tensor,
         layers: Layers,
         prompt_lengths: Sequence[int] | None = None,
     ) -> "SpanTable":
-        """`real` is bool [rows, slots]: False on padding, wherever that lies. All later slots are
-        real. Each row's prompt is all of its real tokens, unless `prompt_lengths` says less."""
-        rows = [sorted(row, key=lambda span: not span.schedule.is_closed_loop) for row in rows]
-        loops = [[span for span in row if span.schedule.is_closed_loop] for row in rows]
+        """`attention_mask` is bool [rows, slots]: False on padding, wherever that lies. All later
+        slots hold tokens. Each row's prompt is all that it covers, or else `prompt_lengths`."""
+        rows = [*map(feedback_first, rows)]
+        loops = [[*filter(_has_feedback, row)] for row in rows]
         n, spans = max(map(len, rows)), [*itertools.chain(*rows)]
         schedules = {_key(span.schedule): span.schedule for span in spans}
         index = {key: number for number, key in enumerate(schedules)}
         cells: list[tuple[float, ...]] = []
         gained = []
-        prompt_lengths = prompt_lengths or real.sum(dim=1).tolist()
-        for row, flags, prompt in zip(rows, real.tolist(), prompt_lengths, strict=True):
+        prompt_lengths = prompt_lengths or attention_mask.sum(dim=1).tolist()
+        for row, flags, prompt in zip(rows, attention_mask.tolist(), prompt_lengths, strict=True):
             slots = [slot for slot, is_real in enumerate(flags) if is_real]
+            slots += range(len(flags), len(flags) + prompt)
             for span in row:
                 place = slots[span.positions[0]], slots[span.positions[-1]] + 1
-                kind = index[_key(span.schedule)], span.schedule.is_closed_loop, span.guidance
+                kind = index[_key(span.schedule)], _has_feedback(span), span.guidance
                 cells.append((*place, *kind, *formula.row_of(span, prompt)))
             cells += [_EMPTY] * (n - len(row))
             gained += [slots[span.first_steered(prompt) - 1] + 1 for span in row if span.gain]
-        table = torch.tensor(cells, dtype=torch.float32, device=real.device)
+        table = torch.tensor(cells, dtype=torch.float32, device=attention_mask.device)
         table = table.view(len(rows), n, len(_EMPTY))
         heads = next((span.calibration[0] for span in spans if span.calibration), None)
         guidance = [max((span.guidance for span in row), default=0) for row in rows]
@@ -88,13 +89,13 @@ class SpanTable:
             hidden=table[..., 4].bool(),
             is_shifted=table[..., 5 + formula.Column.SHIFT] > 0,
             guidance=table.new_tensor(guidance),
-            looped=table[:, : max(map(len, loops)), 3].bool(),
-            lengths=real.cumsum(dim=1),
+            has_feedback=table[:, : max(map(len, loops)), 3].bool(),
+            lengths=attention_mask.cumsum(dim=1),
             schedules=tuple(schedules.values()),
             layers=layers,
             separable=all(map(_are_separable, loops)),
             is_guided=any(guidance),
-            heads=heads and with_tensors(heads, lambda x: x.to(real.device)),
+            heads=heads and with_tensors(heads, lambda x: x.to(attention_mask.device)),
             first_gain=min(gained, default=None),
             has_shift=any(span.gain.shift for span in spans if span.gain),
         )
@@ -119,13 +120,15 @@ class SpanTable:
         `end` is the host's copy of `kv_len`, which spares a prefill's early queries the gain.
         """
         length = self.lengths_of(kv_len, queries).float()[..., None]  # never half precision
-        acting = [(i, x) for i, x in enumerate(self.schedules) if x.prefill or not in_prompt]
+        acting = {
+            i: x.lowered() for i, x in enumerate(self.schedules) if x.prefill or not in_prompt
+        }
         gained = 0 if self.first_gain is None else queries  # of the last queries
         if self.first_gain is not None and not decoding and end is not None:
             gained = max(min(queries, end - self.first_gain), 0)
         op_closes_loops = decoding and self.separable
-        op_closes_loops &= not any(x.has_own_feedback for x in self.schedules)
-        floors = self.looped.shape[1] if op_closes_loops else 0
+        op_closes_loops &= all(x.terms.floor or not x.feedback for x in acting.values())
+        floors = self.has_feedback.shape[1] if op_closes_loops else 0
         own = formula.op_arguments(
             self.rows[:, None], length, floors, self.heads is not None, gained > 0
         )
@@ -137,14 +140,15 @@ class SpanTable:
         if gained:
             assert self.layers.rotations is not None or not self.has_shift
             gain, shift = (own[name][:, None, -gained:] for name in ("gain", "shift"))
-            rotations = (self.has_shift and self.layers.rotations) or {}
-            gains = GainMetadata(gain, shift, self.is_shifted, rotations)
-        has_bias = any(x.has_own_bias or not (x.is_closed_loop or x.has_gain) for _, x in acting)
+            gains = GainMetadata(gain, shift if self.has_shift else None, self.is_shifted)
+        has_bias = any(
+            x.bias or x.terms.constant or x.terms.alpha or heads for x in acting.values()
+        )
         return AttentionMetadata(
             spans=self.slots,
             kv_len=kv_len,
             bias=bias,
-            looped=self.looped,
+            has_feedback=self.has_feedback,
             loops=loops,
             layers=self.layers,
             separable=self.separable,
@@ -157,35 +161,36 @@ class SpanTable:
         )
 
     def _beyond_the_formula(
-        self, schedules: Sequence[tuple[int, Schedule]], length: Tensor
+        self, schedules: dict[int, Lowered], length: Tensor
     ) -> tuple[Tensor | None, tuple[ClosedLoop, ...]]:
         """The bias of the user's own schedules, and the closed loops as they run outside the op."""
         size, boost = formula.size_and_boost(self.rows[:, None], length)
 
         def as_rows(x: Tensor) -> Tensor:
-            looped = x.expand_as(boost)[..., : self.looped.shape[1]]
-            return looped.mT.reshape(-1, 1, length.shape[1])
+            has_feedback = x.expand_as(boost)[..., : self.has_feedback.shape[1]]
+            return has_feedback.mT.reshape(-1, 1, length.shape[1])
 
         bias: Tensor | None = None
         loops = []
-        for index, schedule in schedules:
+        for index, schedule in schedules.items():
             own = boost * (self.schedule[:, None] == index)
-            if schedule.has_own_bias:
+            if schedule.bias is not None:
                 found = (own * schedule.bias(length, size)).float()
                 bias = found.where(own != 0, 0 if bias is None else bias)
-            if schedule.is_closed_loop:
-                loops.append(ClosedLoop(schedule, *map(as_rows, (length, size, own, own != 0))))
+            if schedule.feedback is not None:
+                parts = map(as_rows, (length, size, own, own != 0))
+                loops.append(ClosedLoop(self.schedules[index], *parts))
         return bias, tuple(loops)
 
-    def shadow(
+    def span_masked(
         self, kv_len: Tensor, queries: int = 1, decoding: bool = True, pages: Pages | None = None
     ) -> AttentionMetadata:
-        """For the shadows of such a pass's queries: in every layer, no bias and no hidden span."""
+        """For such a pass's span-masked queries: in every layer, no bias and no hidden span."""
         return AttentionMetadata(
             spans=self.slots,
             kv_len=kv_len,
             bias=(self.hidden * UNSEEN).float()[:, None, None].expand(-1, 1, queries, -1),
-            looped=self.looped[:, :0],
+            has_feedback=self.has_feedback[:, :0],
             loops=(),
             layers=self.layers._replace(named=None),
             separable=True,
@@ -201,8 +206,16 @@ class SpanTable:
         return self.lengths.gather(1, slot.clamp(0, last)) + (slot - last).clamp(min=0)
 
 
+def feedback_first(spans: Sequence[TokenSpan]) -> list[TokenSpan]:
+    return sorted(spans, key=lambda span: not _has_feedback(span))
+
+
+def _has_feedback(span: TokenSpan) -> bool:
+    return span.schedule.lowered().feedback is not None
+
+
 def _key(schedule: Schedule) -> object:
-    return schedule if schedule.is_built_in else id(schedule)
+    return schedule if is_built_in(schedule) else id(schedule)
 
 
 def _are_separable(spans: Sequence[TokenSpan]) -> bool:
@@ -210,7 +223,7 @@ def _are_separable(spans: Sequence[TokenSpan]) -> bool:
     return all(
         a.positions.stop <= b.positions.start
         and a.boost * b.boost > 0
-        and a.schedule.is_built_in
-        and b.schedule.is_built_in
+        and is_built_in(a.schedule)
+        and is_built_in(b.schedule)
         for a, b in itertools.pairwise(sorted(spans, key=lambda span: span.positions.start))
     )

@@ -1,1 +1,1 @@
-"""Learns which heads of a model make a rule hold, from lessons that need no labels."""
+"""Learns which heads of a model make a rule hold, from examples that need no labels."""

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.calibration.lessons import MATERIAL, Lesson, Teacher, plain_chat
+from lapa2_ext.calibration.examples import MATERIAL, Example, Teacher, plain_chat
 from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.steering import Steering
+from lapa2_ext.engine import forced
 from lapa2_ext.engine.generate import generate
-from lapa2_ext.engine.score import forced_logits
 from lapa2_ext.hf import models, origins, soft, support
 from lapa2_ext.hf.head_files import save_heads
 from lapa2_ext.hf.models import Model
@@ -22,7 +22,7 @@ from lapa2_ext.training.checkpoint import digest
 from lapa2_ext.training.loop import Settings
 from lapa2_ext.training.run import TrainingRun
 
-_GROUPS = 2  # of lessons in a step, unless there are more processes
+_GROUPS = 2  # of examples in a step, unless there are more processes
 _STEPS, _SLOW_STEPS = 150, 40  # the aim is half an hour for a 360M model on two cores
 _ANSWER_TOKENS = 48
 _LEARNING_RATE = 0.12
@@ -31,22 +31,22 @@ _ADAM = {"betas": (0.8, 0.98), "weight_decay": 0.1}
 _VALUE_SCALE = 0.22  # a head has many weights on the value, so each learns more slowly
 # The weight of the divergence from the plain model. That is the KL in both directions: from the
 # plain model alone, it would hardly mind a new token such as a forbidden name.
-_PLAINNESS = 0.5
+_KL_WEIGHT = 0.5
 # The weight of a wish to end early. The divergence hardly feels it, but between two sentences,
 # where many tokens share the probability, a little is enough to end a greedy reply.
-_PATIENCE = 8.0
+_EOS_PENALTY = 8.0
 _MOST_DEMANDED = 5  # the weight of all the tokens that a rule changed in one reply
 _FIRST_DEMANDED = 3.0  # of the first, which decides whether the others are reached
 _TOLERANCE = 0.07  # generalized cross-entropy's q: a token out of reach teaches little
 
 
 class HeadLearner(nn.Module):
-    """Maps groups of lessons to their losses. A group is one pass, so its lengths should agree."""
+    """Maps groups of examples to their losses. A group is one pass, so its lengths should agree."""
 
     def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         support.require_steerable(model)
-        if reason := support.obstacle(model):
+        if reason := support.unsupported_reason(model):
             raise ValueError(f"the heads cannot be calibrated, because {reason}")
         config, (_, values) = models.text_config(model), soft.keys_and_values(model, [0])
         size, *others = {layer.shape[2] for layer in values}
@@ -62,30 +62,30 @@ class HeadLearner(nn.Module):
     def heads(self) -> Heads:
         return Heads(self._origin, torch.cat([self.on_values * _VALUE_SCALE, self.constants], 3))
 
-    def forward(self, groups: Sequence[Sequence[Lesson]]) -> Tensor:
-        return torch.stack([self._loss(lessons) / len(lessons) for lessons in groups])
+    def forward(self, groups: Sequence[Sequence[Example]]) -> Tensor:
+        return torch.stack([self._loss(examples) / len(examples) for examples in groups])
 
-    def _loss(self, lessons: Sequence[Lesson]) -> Tensor:
-        replies, demands = zip(*map(self._demands, lessons), strict=True)
-        log_p = self._log_p([x.messages for x in lessons], replies, self.heads())
+    def _loss(self, examples: Sequence[Example]) -> Tensor:
+        replies, demands = zip(*map(self._demands, examples), strict=True)
+        log_p = self._log_p([x.messages for x in examples], replies, self.heads())
         with torch.no_grad():
-            plain = self._log_p([plain_chat(x.messages[-1]["content"]) for x in lessons], replies)
+            plain = self._log_p([plain_chat(x.messages[-1]["content"]) for x in examples], replies)
         tokens = torch.tensor([x for own in replies for x in own], device=log_p.device)
         demand = log_p.new_tensor([x for own in demands for x in own])
         misses = -(_TOLERANCE * log_p.gather(1, tokens[:, None])[:, 0]).expm1() / _TOLERANCE
         log_p, plain = log_p[demand == 0], plain[demand == 0]
         excess = log_p.exp() - plain.exp()
         drift, haste = (excess * (log_p - plain)).sum(), excess[:, self._end].relu().sum()
-        return (misses * demand).sum() + _PLAINNESS * drift + _PATIENCE * haste
+        return (misses * demand).sum() + _KL_WEIGHT * drift + _EOS_PENALTY * haste
 
-    def _demands(self, lesson: Lesson) -> tuple[list[int], list[float]]:
+    def _demands(self, example: Example) -> tuple[list[int], list[float]]:
         """The reply's tokens, and the weight of each: 0 where the rule changed nothing."""
         reply, plain = (
             self._tokenizer.encode(x, add_special_tokens=False)
-            for x in (lesson.reply, lesson.plain)
+            for x in (example.reply, example.plain)
         )
         reply += self._end
-        plain += self._end * (not lesson.ends)  # then the plain model decides how it goes on
+        plain += self._end * (not example.ends)  # then the plain model decides how it goes on
         weights = [1.0] * len(reply)
         matcher = difflib.SequenceMatcher(None, plain, reply, autojunk=False)
         for was, now, size in matcher.get_matching_blocks()[:-1]:
@@ -103,8 +103,8 @@ class HeadLearner(nn.Module):
         """[all the replies' tokens, vocabulary]. Without heads, there is no bias."""
         model, builder = self._model(), RequestBuilder(self._tokenizer)
         steering = Steering(boost=float(heads is not None), heads=heads)
-        requests = [builder.from_prompt(chat, steering, "a lesson")[0] for chat in chats]
-        logits = forced_logits(model, requests, replies, models.chosen_layers(model, None))
+        requests = [builder.from_prompt(chat, steering, "an example")[0] for chat in chats]
+        logits = forced.without_cache(model, requests, replies, models.chosen_layers(model, None))
         return torch.cat(logits).float().log_softmax(dim=1)
 
 
@@ -134,7 +134,7 @@ def calibrate(
     results = generate(model, tokenizer, map(plain_chat, questions), boost=0, **options)
     answers = {x: said for x, y in zip(questions, results, strict=True) if (said := y.text.strip())}
     if not answers:
-        raise ValueError("the model answers nothing, so no lesson can be made")
+        raise ValueError("the model answers nothing, so no example can be made")
     groups = Teacher(answers, seed).groups(steps * settings.batch_size)
     model.requires_grad_(False)
     sources = {"model": digest(origins.origin_of(model).weights), "lessons": digest(MATERIAL)}

@@ -43,5 +43,7 @@ def calibrate(
     dtype = inputs.training_dtype(run.device, None) if dtype == flags.DType.auto else dtype
     network, tokenizer = inputs.load_model(model, run.device, dtype)
     if not tokenizer.chat_template:
-        raise ValueError(f"model {model!r} has no chat template, and the lessons are chats")
+        raise ValueError(
+            f"model {model!r} has no chat template, and the training examples are chats"
+        )
     learner.calibrate(run, network, tokenizer, steps, seed)

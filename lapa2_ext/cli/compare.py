@@ -123,7 +123,9 @@ def compare(
 
     name = model or flags.default_model(any(x.steering.is_chat(x.prompt) for x in shared))
     options, boosted = runs.options_for(shared, max_new_tokens, samples), shared[0].boosted_texts
-    engine = Engine(*inputs.load_model(name, device, dtype, heads), options)
+    engine = Engine(
+        *inputs.load_model(name, device, dtype, heads), batch_size=batch_size, **options
+    )
     named = {
         _name(x, has_checks) or runs.name_of_unchanged(shared): x
         for x in settings or usual_settings(has_checks, bool(heads), engine.model)
@@ -143,7 +145,7 @@ def compare(
     fixed += [word for text in never or () for word in ("--never", text)]
     texts = len(shared) * engine.samples
     found = report.Comparison(
-        runs.Runner(engine, batch_size, seed, judging).run(shared, tried),
+        runs.Runner(engine, seed, judging).run(shared, tried),
         drift,
         {
             x: shlex.join([*(_name(y, True) or "--boost 1").split(), *fixed])

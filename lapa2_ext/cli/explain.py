@@ -74,8 +74,8 @@ def explain(
         MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), steering
     ).row(record)
     name = model or flags.default_model(own.steering.is_chat(own.prompt))
-    options = {"max_new_tokens": max_new_tokens, "do_sample": seed is not None}
-    engine = Engine(*inputs.load_model(name, device, dtype, heads), options)
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": seed is not None}
+    engine = Engine(*inputs.load_model(name, device, dtype, heads), **options)
     reply = cells.given(record, "reply") if reply is None else reply
     with blaming(record.place):
         found = explain_prompt(engine, own.prompt, own.steering, reply, seed)

@@ -126,13 +126,13 @@ def generate(
     )
     methods = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
 
-    from lapa2_ext.cocon.block import Block
-    from lapa2_ext.cocon.engine import ContentEngine
     from lapa2_ext.engine.engine import Engine
-    from lapa2_ext.engine.printer import ReplyPrinter
+    from lapa2_ext.engine.streamer import ReplyPrinter
     from lapa2_ext.jobs.contents import ContentFlags
     from lapa2_ext.jobs.generation import Generation
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
+    from lapa2_ext.related.cocon.block import Block
+    from lapa2_ext.related.cocon.engine import ContentEngine
 
     given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
     given |= {"echo_guard": echo_guard, "anchor": anchor, "anchor_alpha": anchor_alpha}
@@ -164,15 +164,16 @@ def generate(
         )
         if streams:
             options["streamer"] = ReplyPrinter()
+        options |= {"batch_size": batch_size, "reference_layout": reference_layout}
         engine = (
-            ContentEngine(network, tokenizer, options, block)
+            ContentEngine(network, tokenizer, block, **options)
             if block
-            else Engine(network, tokenizer, options, row.steering.method, None, reference_layout)
+            else Engine(network, tokenizer, row.steering.method, **options)
         )
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
         settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
-        run = Generation(engine, records, rows, settings)
+        run = Generation(engine, records, rows, settings, output if resume else None)
         run.check_with(row.steering.prefixes, block.parameters() if block else ())
         if streams and not chat:
             print(row.prompt, end="", flush=True)
-        run.run(output, resume, engine.batch_rows(batch_size), streams)
+        run.run(output, resume, engine.scheduler.batch_size, streams)

@@ -18,7 +18,7 @@ from lapa2_ext.records.source import STANDARD_INPUT, Record, Source, blaming
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from lapa2_ext.summarization.summarizer import Summarizer
+    from lapa2_ext.related.summarization.summarizer import Summarizer
 
 ALIASES = {"article": ("document", "text"), "summary": ("highlights",)}
 
@@ -128,7 +128,7 @@ def load_summarizer(name: str, device: str, dtype: DType) -> "Summarizer":
     from transformers import AutoModelForSeq2SeqLM
 
     from lapa2_ext.hf.loading import choose_device, load
-    from lapa2_ext.summarization.summarizer import Summarizer
+    from lapa2_ext.related.summarization.summarizer import Summarizer
 
     quieten_loading()
     return Summarizer(*load(name, choose_device(device), dtype.value, AutoModelForSeq2SeqLM))

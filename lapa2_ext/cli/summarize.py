@@ -10,7 +10,7 @@ from lapa2_ext.cli import flags, inputs
 from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.source import Record, blaming
-from lapa2_ext.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
+from lapa2_ext.related.summarization.options import DEFAULT_LONG_INPUT, LongInput, checked_count
 
 
 def summarize(
@@ -48,14 +48,17 @@ def summarize(
     inputs.require_extra("summarize", "syntok")
 
     from lapa2_ext.jobs.summaries import Summaries
-    from lapa2_ext.summarization.engine import SummaryEngine
+    from lapa2_ext.related.summarization.engine import SummaryEngine
 
     with processes.joined(device) as own_device:
         summarizer = inputs.load_summarizer(model, own_device, dtype)
         engine = SummaryEngine(summarizer, exact, beams, long_input, batch_size)
         settings = {"exact": exact, "beams": engine.beams, "model": model}
         settings["dtype"] = str(summarizer.model.dtype).removeprefix("torch.")
-        run = Summaries(engine, lambda: (_with_length(x, length) for x in records), settings)
+        resumed = output if resume else None
+        run = Summaries(
+            engine, lambda: (_with_length(x, length) for x in records), settings, resumed
+        )
         run.check_with(summarizer.model)
         run.run(output, resume, batch_size)
 

@@ -35,7 +35,7 @@ def cocon(
     require_writable(output, overwrite, data, model)
     text = inputs.whole_text(data, text_column, input_format, encoding)
 
-    from lapa2_ext.cocon import learner
+    from lapa2_ext.related.cocon import learner
     from lapa2_ext.training.loop import Settings
     from lapa2_ext.training.run import TrainingRun
 

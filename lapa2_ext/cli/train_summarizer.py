@@ -47,7 +47,7 @@ def summarizer(
     ]
     inputs.require_extra("summarize", "syntok")
 
-    from lapa2_ext.summarization import training
+    from lapa2_ext.related.summarization import training
     from lapa2_ext.training.loop import Settings
     from lapa2_ext.training.run import TrainingRun
 

@@ -36,10 +36,10 @@ def xl(
     require_folder(output, overwrite, data)
     text = inputs.whole_text(data, text_column, input_format, encoding)
 
+    from lapa2_ext.related.transformer_xl import scoring
+    from lapa2_ext.related.transformer_xl.model import Shape
     from lapa2_ext.training.loop import Settings
     from lapa2_ext.training.run import TrainingRun
-    from lapa2_ext.transformer_xl import scoring
-    from lapa2_ext.transformer_xl.model import Shape
 
     run = TrainingRun(output, device, resume)
     # The clamped distance must be common in training, for it stands for all longer ones.

@@ -32,8 +32,8 @@ def score(
     """Measure how well the model predicts a text, in bits per byte."""
     text = inputs.whole_text(file, text_column, input_format, encoding).encode()
 
-    from lapa2_ext.transformer_xl.generate import load_xl
-    from lapa2_ext.transformer_xl.scoring import bits_per_byte
+    from lapa2_ext.related.transformer_xl.generate import load_xl
+    from lapa2_ext.related.transformer_xl.scoring import bits_per_byte
 
     bits = bits_per_byte(load_xl(folder, device), text, mem_len)
     if as_json:
@@ -67,8 +67,8 @@ def generate(
     if values.optional_number("alpha", alpha) and not prefix:
         warnings.warn("there is nothing to boost without --prefix", stacklevel=1)
 
-    from lapa2_ext.transformer_xl.generate import load_xl
-    from lapa2_ext.transformer_xl.writing import Reader, write
+    from lapa2_ext.related.transformer_xl.generate import load_xl
+    from lapa2_ext.related.transformer_xl.writing import Reader, write
 
     alpha = values.DEFAULT_ALPHA if alpha is None else alpha
     reader = Reader.of(load_xl(folder, device), prefix, prompt, mem_len, alpha)

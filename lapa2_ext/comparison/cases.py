@@ -98,7 +98,7 @@ class Case:
     def watched_by(self, watcher: Watcher) -> Self:
         """A span that is off is measured too, so it needs a boost, under which it gets no bias."""
         steering, targets = self.steering, self.steering.targets()
-        implied = targets.system if steering.has_rule(self.prompt) else targets.prefix
+        implied = steering.target(steering.schedule_of(self.prompt))
         spans = steering.spans and tuple(
             dataclasses.replace(x, schedule=watcher.watching(target.schedule), boost=x.boost or 1)
             for x, target in zip(steering.spans, targets.named, strict=True)

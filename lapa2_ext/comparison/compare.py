@@ -35,8 +35,6 @@ def compare(
     samples: int | None = None,
     max_new_tokens: int = 256,
     evaluation: Mapping[str, Any] | None = None,
-    layers: Iterable[int] | None = None,
-    batch_size: int | None = None,
     seed: int = 0,
     **options: Any,
 ) -> Comparison:
@@ -75,14 +73,19 @@ def compare(
     cases = cases_under({})
     tried = {x: cases_under(y) for x, y in _by_name(settings, name_of_unchanged(cases)).items()}
     options = options_for(cases, max_new_tokens, samples) | options
-    engine = Engine(model, tokenizer, options, shared.get("method"), layers)
-    return Comparison(Runner(engine, batch_size, seed, evaluation).run(cases, tried), bool(drift))
+    engine = Engine(model, tokenizer, shared.get("method"), **options)
+    return Comparison(Runner(engine, seed, evaluation).run(cases, tried), bool(drift))
 
 
 def usual_settings(has_checks: bool, has_heads: bool, model: Model) -> list[dict[str, float]]:
     if has_checks:
         guided: list[dict[str, float]] = [{"guidance": 1}, {"boost": 0, "guidance": 2}]
-        return [{}, {"boost": 0.6}, {"boost": 1.4}, *guided * (support.obstacle(model) is None)]
+        return [
+            {},
+            {"boost": 0.6},
+            {"boost": 1.4},
+            *guided * (support.unsupported_reason(model) is None),
+        ]
     return [{}] if has_heads else [{"alpha": 0.5}, {"alpha": 1}, {}]
 
 

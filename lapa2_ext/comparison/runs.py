@@ -65,8 +65,8 @@ def name_of_unchanged(cases: Sequence[Case]) -> str:
     steering = cases[0].steering
     if steering.heads is not None:
         return "calibrated heads"
-    schedule = steering.schedule_for(steering.has_rule(cases[0].prompt))
-    return DEFAULT if schedule.has_gain else type(schedule).__name__
+    name = type(steering.schedule_of(cases[0].prompt)).__name__
+    return DEFAULT if name == "RuleGain" else name
 
 
 def options_for(cases: Sequence[Case], max_new_tokens: int, samples: int | None) -> dict[str, Any]:
@@ -81,7 +81,6 @@ def options_for(cases: Sequence[Case], max_new_tokens: int, samples: int | None)
 @dataclass(frozen=True)
 class Runner:
     engine: Engine
-    batch_size: int | None
     seed: int
     evaluation: Mapping[str, Any] | None = None  # keywords of `evaluate`, for a run with no checks
 
@@ -106,13 +105,13 @@ class Runner:
             yield name, cases
 
     def _judged(self, cases: Sequence[Case], results: list[Result], plain: Run | None) -> Run:
-        replies, most = [], self.engine.options.get("max_new_tokens")
+        replies = []
         for number, (case, result) in enumerate(zip(self._by_sample(cases), results, strict=True)):
             known = plain.replies[number].text if plain else result.answer
             about = case.boosted_texts, last_question(case.prompt), known
             failed, fault = rules.verdict(result.answer, case.checks, *about)
             checks = {check.name: check.name not in failed for check in case.checks}
-            is_cut = len(result.token_ids) == most
+            is_cut = result.finish_reason == "length"
             replies.append(Reply(case.prompt, result.answer, checks, fault, is_cut))
         return Run(replies, rules.figures([reply.verdict for reply in replies]))
 
@@ -135,7 +134,7 @@ class Runner:
 
     def _write(self, cases: Sequence[Case]) -> list[Result]:
         prompts, steerings = [x.prompt for x in cases], [x.steering for x in cases]
-        return self.engine.run_all(prompts, steerings, self.batch_size, self.seed)
+        return self.engine.run_all(prompts, steerings, self.seed)
 
     def _by_sample(self, cases: Sequence[Case]) -> list[Case]:
         return [case for case in cases for _ in range(self.engine.samples)]

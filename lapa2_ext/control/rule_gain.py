@@ -13,11 +13,30 @@ OPENING_GAIN = 1.8  # after earlier turns, which pull the first token towards th
 SHIFTED_DEPTH = 0.65  # the layers above it copy words, which a shift would misplace
 
 
+class Turns(NamedTuple):
+    """Positions in a prompt. A plain text has neither a history nor a question."""
+
+    length: int
+    history: range = range(0)
+    question: range = range(0)  # the user's last message
+    has_tools: bool = False
+
+
 class Gain(NamedTuple):
     """What the formula needs to know of a span's place in its prompt."""
 
     opening: int  # the prompt's last tokens whose queries are steered
     shift: int = 0  # the tokens of the earlier turns between the span and the question
+
+
+def gain_for(span: range, turns: Turns) -> Gain:
+    """Two kinds of first token are left to the plain model. One decides on a tool call, where a
+    rule would make the model talk instead. The other follows a rule that no turn has weakened,
+    where the model would open with the rule's own words."""
+    is_early = bool(turns.history) and span.stop <= turns.history.start
+    is_fresh = span.stop <= turns.question.start and not turns.history
+    opening = 0 if turns.has_tools or is_fresh else min(OPENING, turns.length - span.stop)
+    return Gain(opening, (turns.question.start - turns.history.start) * is_early)
 
 
 def gains(boost: Tensor, dilution: Tensor, shift: Tensor, in_prompt: Tensor) -> Tensor:

@@ -1,14 +1,16 @@
 """Schedules, which decide the bias on a span at each step. They know no model."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lapa2_ext.control import values
+from lapa2_ext.control import rule_gain, values
+from lapa2_ext.control.heads import Heads, Role
+from lapa2_ext.control.rule_gain import Gain, Turns
 
 # Below these depths a boost costs fluency and brings no tone. Above them it copies words.
 _TONE_DEPTHS = (0.5, 0.85)
@@ -39,6 +41,15 @@ class Terms(NamedTuple):
     floor_alpha: float = 0.0
 
 
+class Lowered(NamedTuple):
+    """A schedule as a pass runs it: numbers for the formula and the op, and functions for all that
+    the numbers cannot express."""
+
+    terms: Terms
+    bias: Callable[[Tensor, Tensor], Tensor] | None
+    feedback: Callable[[Reading], Tensor | None] | None  # the op can run it if there is a floor
+
+
 def open_bias(
     length: Tensor,
     size: Tensor,
@@ -60,8 +71,6 @@ class Schedule:
     echo_guard: bool | None = False
     # Whether to bias the prompt's own queries too, from the span's end on.
     prefill: bool = False
-    has_gain = False  # its spans get the formula of `RuleGain`
-    takes_heads = False  # calibrated heads add to its bias
 
     def __init__(self, *, prefill: bool | None = None) -> None:
         if prefill is not None:
@@ -87,27 +96,30 @@ class Schedule:
         most = open_bias(reading.length, reading.size, terms.floor_alpha)
         return (terms.floor / reading.share).log().minimum(most).clamp(min=0)
 
-    @property
-    def is_built_in(self) -> bool:
-        """Then equal ones act alike, and a closed loop never lowers its span's share."""
-        return _BY_NAME.get(type(self).__name__) is type(self)
-
-    @property
-    def has_own_bias(self) -> bool:
-        """One that its terms do not give, and that the formula therefore leaves out."""
-        return type(self).bias is not Schedule.bias
-
-    @property
-    def has_own_feedback(self) -> bool:
-        return type(self).feedback is not Schedule.feedback
-
-    @property
-    def is_closed_loop(self) -> bool:
-        return self.has_own_feedback or self.as_terms().floor > 0
+    def lowered(self) -> Lowered:
+        """A method that a subclass overrides takes the place of its terms."""
+        terms, bias, feedback = self.as_terms(), None, None
+        if type(self).bias is not Schedule.bias:
+            terms, bias = Terms(floor=terms.floor, floor_alpha=terms.floor_alpha), self.bias
+        if type(self).feedback is not Schedule.feedback:
+            terms, feedback = terms._replace(floor=0.0), self.feedback
+        return Lowered(terms, bias, self.feedback if terms.floor else feedback)
 
     def acts_at(self, depth: float, required: bool) -> bool:
         """False spares a layer the measuring of shares, if `feedback` is known to give None."""
-        return self.has_own_feedback or not self.is_closed_loop or carries_tone(depth, required)
+        return not self.lowered().terms.floor or carries_tone(depth, required)
+
+    def gain_for(self, span: range, turns: Turns) -> Gain | None:
+        """The gain on the values of a span at these positions."""
+        return None
+
+    def calibration_by(self, heads: Heads) -> tuple[Heads, Role] | None:
+        """How calibrated heads add to its bias."""
+        return None
+
+    def for_suppressing(self) -> "Schedule":
+        """The schedule to use under a negative boost."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -195,10 +207,12 @@ class RuleBias(LengthAware):
     echo_guard: bool | None = None
     _: KW_ONLY
     prefill: bool = True
-    takes_heads = True
 
     def as_terms(self) -> Terms:
         return Terms(alpha=self.alpha, dilution=_MOST_DILUTION)
+
+    def calibration_by(self, heads: Heads) -> tuple[Heads, Role]:
+        return heads, Role.RULE
 
 
 @dataclass(frozen=True)
@@ -212,7 +226,13 @@ class RuleGain(Schedule):
     echo_guard: bool | None = None
     _: KW_ONLY
     prefill: bool = True
-    has_gain = True
+
+    def gain_for(self, span: range, turns: Turns) -> Gain:
+        return rule_gain.gain_for(span, turns)
+
+    def for_suppressing(self) -> Schedule:
+        """A low gain would leave the span its attention."""
+        return RuleBias(prefill=self.prefill)
 
 
 _BY_NAME = {
@@ -240,8 +260,13 @@ def schedule_from(given: Any) -> Schedule:
     return schedule
 
 
+def is_built_in(schedule: Schedule) -> bool:
+    """Then equal ones act alike, and feedback never lowers a span's share."""
+    return type(schedule) in _BY_NAME.values()
+
+
 def schedule_to_json(schedule: Schedule) -> dict[str, Any]:
-    if not schedule.is_built_in:
+    if not is_built_in(schedule):
         raise ValueError(f"{type(schedule).__name__} is not built in, so JSON cannot hold it")
     return {"name": type(schedule).__name__, **vars(schedule)}
 

@@ -63,7 +63,7 @@ class TokenSpan(NamedTuple):
     positions: range
     schedule: Schedule
     boost: float = 1.0
-    guidance: float = 0.0  # if not 0, the shadow cannot see this span. A row has one such value
+    guidance: float = 0.0  # if not 0, the span-masked query skips it. A row has one value
     calibration: tuple[Heads, Role] | None = None  # the heads add their bias to the schedule's
     gain: Gain | None = None  # under `RuleGain`
 

@@ -42,6 +42,7 @@ _CHECKS = {
     "anchor_alpha": values.optional_number,
 }
 _IN_JSON = ("spans", "schedule", "chat", *_CHECKS)
+_KEYWORDS = (*_IN_JSON, "heads", "method")
 _ONE_A_ROW = ("boost", "guidance", "prefix", "system", "alpha", "anchor")
 
 
@@ -109,7 +110,7 @@ class Steering:
             raise ValueError("give a prefix or a system message, not both")
         if self.schedule is not None and self.alpha is not None:
             raise ValueError("give alpha or a schedule, not both; the anchor has anchor_alpha")
-        if self.heads is not None and not self.schedule_for(is_rule=True).takes_heads:
+        if self.heads and not self._schedule_for(is_rule=True).calibration_by(self.heads):
             raise ValueError(
                 "heads bring a schedule of their own, so give no alpha or schedule beside them"
             )
@@ -132,8 +133,7 @@ class Steering:
     @classmethod
     def take_from(cls, keywords: dict[str, Any]) -> dict[str, Any]:
         """Removes the settings from a call's keywords, and returns them."""
-        names = [field.name for field in dataclasses.fields(cls) if field.name in keywords]
-        return {name: keywords.pop(name) for name in names}
+        return {name: keywords.pop(name) for name in _KEYWORDS if name in keywords}
 
     @classmethod
     def from_json(cls, given: Any, known: Collection[str] = _IN_JSON) -> Self:
@@ -158,7 +158,7 @@ class Steering:
 
     def under(self, schedule: Schedule) -> Self:
         """With this in the place of its alpha, schedule or default. The anchor stays as it is."""
-        heads = self.heads if schedule.takes_heads else None
+        heads = self.heads if self.heads and schedule.calibration_by(self.heads) else None
         strength = self.anchor_strength
         return self.replace(alpha=None, schedule=schedule, heads=heads, anchor_alpha=strength)
 
@@ -191,7 +191,15 @@ class Steering:
         choices = self.anchor_alpha, self.alpha, values.DEFAULT_ALPHA
         return next(alpha for alpha in choices if alpha is not None)
 
-    def schedule_for(self, is_rule: bool) -> Schedule:
+    def schedule_of(self, prompt: str | Messages) -> Schedule:
+        """That of the row's rule, or else of its prefix."""
+        return self._schedule_for(self.has_rule(prompt))
+
+    @property
+    def schedule_of_prefix(self) -> Schedule:
+        return self._schedule_for(is_rule=False)
+
+    def _schedule_for(self, is_rule: bool) -> Schedule:
         """For a system message or a named span with none of its own, or else for a prefix."""
         method = self.method or Prompt()
         if self.names_schedule:
@@ -203,8 +211,8 @@ class Steering:
         return self._adjusted(self.rule_default if is_rule else method.default_schedule)
 
     def targets(self) -> Targets:
-        for_rules = self.schedule_for(is_rule=True)
-        prefix, system = self.target(self.schedule_for(is_rule=False)), self.target(for_rules)
+        for_rules = self._schedule_for(is_rule=True)
+        prefix, system = self.target(self.schedule_of_prefix), self.target(for_rules)
         named = tuple(
             self.target(self._adjusted(span.schedule) if span.schedule else for_rules, span.boost)
             for span in self.spans or ()
@@ -217,8 +225,7 @@ class Steering:
 
     def target(self, schedule: Schedule, own_boost: float = 1.0) -> Target:
         boost = own_boost * self.boost
-        if boost < 0 and schedule.has_gain:  # a low gain would leave the span its attention
-            schedule = RuleBias(prefill=schedule.prefill)
+        schedule = schedule.for_suppressing() if boost < 0 else schedule
         guidance = self.guidance if own_boost > 0 and self.boost >= 0 else 0.0
         return Target(schedule if boost else OFF, boost, guidance)
 

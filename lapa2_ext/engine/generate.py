@@ -9,12 +9,14 @@ from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import Examples, Never, Steering
+from lapa2_ext.control.steering import Examples, Never
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.engine.result import Result
 from lapa2_ext.hf.call import ending_on_error
-from lapa2_ext.hf.head_files import HeadsFile, heads_for
+from lapa2_ext.hf.head_files import HeadsFile
 from lapa2_ext.hf.models import Model
+
+_NO_SETTINGS = ("model", "tokenizer", "prompts", "seed", "generation_options")
 
 
 def generate(
@@ -35,6 +37,8 @@ def generate(
     schedule: Schedule | None = None,
     anchor: bool | Sequence[bool] = False,
     anchor_alpha: float | None = None,
+    prefill: bool | None = None,
+    echo_guard: bool | None = None,
     chat: bool = False,
     reference_layout: bool = False,
     layers: Iterable[int] | None = None,
@@ -63,11 +67,12 @@ def generate(
         schedule: the rule for the spans that have none, if there is no alpha.
         anchor: boost the prompt as well, or a chat's last user message.
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
+        prefill, echo_guard: replace these two arguments of every schedule.
         chat: make the prompt the user's turn, and each text prefix a system message.
         reference_layout: use the tokens and spans of the LaPA² authors' code.
         layers: the layers to bias, by number; by default, as the schedule has it.
-        batch_size: prompts in one batch; by default, as many as make 16 texts. A batch never
-            holds more than 16 texts for each of them.
+        batch_size: prompts that run at a time; by default, as many as make 16 texts. There are
+            never more than 16 texts for each of them.
         seed: makes sampling repeatable at any batch size. By default torch's generator gives one.
         generation_options: those of transformers' `generate()`, such as `num_return_sequences`.
             The defaults are 256 new tokens, and top-k 200 sampling unless the model's own
@@ -77,27 +82,13 @@ def generate(
     Returns:
         One result for each sample, in the order of the prompts.
     """
+    keywords = {name: x for name, x in locals().items() if name not in _NO_SETTINGS}
     with ending_on_error(generation_options.get("streamer")):
         listed = listed_prompts(prompts)
-        steerings = Steering.for_rows(
-            len(listed),
-            spans=spans,
-            boost=boost,
-            guidance=guidance,
-            never=never,
-            examples=examples,
-            heads=heads_for(model, heads),
-            prefix=prefix,
-            system=system,
-            method=method,
-            alpha=alpha,
-            schedule=schedule,
-            anchor=anchor,
-            anchor_alpha=anchor_alpha,
-            chat=chat,
+        engine, steerings = Engine.for_call(
+            model, tokenizer, len(listed), keywords | generation_options
         )
-        engine = Engine(model, tokenizer, generation_options, method, layers, reference_layout)
-        return engine.run_all(listed, steerings, batch_size, seed)
+        return engine.run_all(listed, steerings, seed)
 
 
 def listed_prompts(prompts: Any) -> list[Any]:

@@ -1,158 +1,164 @@
-"""The preallocated KV cache of our decode loop. Where rows share a prefix, it is paged, and holds
-that prefix once."""
+"""The engine's paged KV cache, and the two forms in which a transformers model is handed it."""
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
+from transformers.cache_utils import Cache
 
-from lapa2_ext.attention.metadata import Pages
+from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.engine.memory import require_memory
 from lapa2_ext.ops.inputs import BLOCK_MULTIPLE
+from lapa2_ext.ops.lowering import gathered
 
-_BLOCK = BLOCK_MULTIPLE
-_LEAST_SHARED = 64  # a shorter prefix saves less than its further launches cost
-
-
-def worth_sharing(length: int) -> int:
-    """The part of a prefix to share: whole blocks, or nothing."""
-    return length // _BLOCK * _BLOCK if length >= _LEAST_SHARED else 0
+BLOCK_SIZE = BLOCK_MULTIPLE
+# Block 0 belongs to no row. Padding reads its first slot, and writes to its second.
+ZEROS, DISCARD = 0, 1
 
 
-class _AfterPrefix(DynamicLayer):  # type: ignore[misc]
-    """Stores the rows' own keys. Each row gets a copy of the prefix only while its layer runs."""
+class KVCache:
+    """Each layer's keys and values are [1, heads, slots, size], and appear at its first write."""
 
-    def __init__(self, prefix: DynamicLayer) -> None:
-        super().__init__()
-        self.prefix = prefix
+    def __init__(self) -> None:
+        self.layers: dict[int, list[Tensor]] = {}
+        self.blocks = 0
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        own, common = super().update(keys, values), (self.prefix.keys, self.prefix.values)
-        pairs = zip(common, own, strict=True)
-        return tuple(torch.cat([x.expand(len(y), -1, -1, -1), y], dim=2) for x, y in pairs)
+    @torch.inference_mode(False)
+    def reserve(self, blocks: int) -> None:
+        """It grows a tensor at a time, so that no more than one is held twice."""
+        if blocks <= self.blocks:
+            return
+        added = max(blocks - self.blocks, self.blocks // 8)
+        held = (x for both in self.layers.values() for x in both if x.is_cpu)
+        require_memory(sum(x.nbytes // self.blocks for x in held) * added, "the KV cache")
+        for both in self.layers.values():
+            for i in range(2):
+                both[i] = torch.nn.functional.pad(both[i], (0, 0, 0, added * BLOCK_SIZE))
+        self.blocks += added
 
-    def get_seq_length(self) -> int:
-        return int(self.prefix.get_seq_length() + super().get_seq_length())
+    def copy(self, sources: dict[int, int]) -> None:
+        """`sources` has the block to copy for each block that is to be filled."""
+        for both in self.layers.values() if sources else ():
+            to, source = torch.tensor([*sources.items()], device=both[0].device).unbind(dim=1)
+            for blocks in map(_as_blocks, both):
+                blocks[to] = blocks[source]
 
-
-def after(prefix: Cache) -> Cache:
-    """For a prefill that goes on, in many rows, from the one row of `prefix`."""
-    return Cache(layers=[_AfterPrefix(layer) for layer in prefix.layers])
-
-
-class Contiguous:
-    """The plain layout, [rows, heads, slots, size]."""
-
-    pages: Pages | None = None
-
-    def __init__(self, copies: int, slots: int) -> None:
-        self.copies, self.slots = copies, slots
-
-    def allocate(self, prefix: Tensor | None, prompts: Tensor) -> Tensor:
-        count, heads, width, size = prompts.shape
-        storage = prompts.new_zeros(count, self.copies, heads, self.slots, size)
-        storage[:, :, :, :width] = prompts[:, None]
-        return storage.flatten(0, 1)
-
-    def places(self, slot: Tensor) -> Tensor:
-        return slot
-
-    def write(self, storage: Tensor, places: Tensor, new: Tensor) -> Tensor:
-        """`new` is [rows, heads, 1, size]. Returns the cache as attention takes it."""
-        return storage.index_copy_(2, places, new)
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
+        """`slots` is [rows, tokens], and the others are [rows, heads, tokens, size]."""
+        if layer not in self.layers:
+            with torch.inference_mode(False):
+                shapes = (
+                    (1, x.shape[1], self.blocks * BLOCK_SIZE, x.shape[3]) for x in (keys, values)
+                )
+                self.layers[layer] = [*map(Tensor.new_zeros, (keys, values), shapes)]
+        slots = slots.flatten().to(keys.device)
+        for storage, new in zip(self.layers[layer], (keys, values), strict=True):
+            storage.index_copy_(2, slots, new.transpose(0, 1).flatten(1, 2)[None])
+        return self.layers[layer]
 
 
-class Paged(Contiguous):
-    """The paged layout. First come the blocks common to all rows, then each prompt's whole ones,
-    then each row's own. It is stored as [1, heads, places, size], so that a row's blocks follow
-    each other in memory."""
+def _as_blocks(storage: Tensor) -> Tensor:
+    """[blocks, heads, block size, size], as the op takes a paged cache."""
+    return storage.view(storage.shape[1], -1, BLOCK_SIZE, storage.shape[3]).transpose(0, 1)
 
-    pages: Pages
 
-    def __init__(self, real: Tensor, copies: int, common: int, slots: int) -> None:
-        super().__init__(copies, slots + -slots % _BLOCK)
-        (prompts, width), rows = real.shape, len(real) * copies
-        self._whole = whole = width // _BLOCK * _BLOCK
-        owners = (1, prompts, rows)
-        lengths = (common, whole - common, self.slots - whole)
-        self._sizes = [count * length for count, length in zip(owners, lengths, strict=True)]
-        numbers = torch.arange(sum(self._sizes) // _BLOCK, dtype=torch.int32, device=real.device)
-        parts = numbers.split([size // _BLOCK for size in self._sizes])
-        table = [
-            part.view(count, len(part) // count).repeat_interleave(rows // count, dim=0)
-            for part, count in zip(parts, owners, strict=True)
+def slots_of(block_table: Tensor, positions: Tensor) -> Tensor:
+    return block_table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+class _OnePass(Cache):  # type: ignore[misc]
+    """It tells the model and its masks where the pass's queries lie."""
+
+    def __init__(self, cache: KVCache, past: Any, keys: int) -> None:
+        super().__init__(layers=[])
+        self._cache, self._past, self._keys = cache, past, keys
+        self._added: dict[int, int] = {}
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self._past + self._added.get(layer_idx, 0)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._keys, 0
+
+
+class PrefillCache(_OnePass):
+    """For a batch that is padded on the left. Each layer gets a copy of its rows' keys and values.
+
+    A row may have computed some of the pass's tokens before. What those give is discarded.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        block_table: Tensor,
+        attention_mask: Tensor,
+        computed: Sequence[int],
+        queries: int,
+        soft: Sequence[tuple[int, SoftPrefix] | None] = (),
+    ) -> None:
+        """`soft` has each row's soft prefix, which replaces the filler from its position on."""
+        super().__init__(cache, attention_mask.shape[1] - queries, attention_mask.shape[1])
+        positions = attention_mask.cumsum(dim=1) - 1
+        self._slots = slots_of(block_table, positions.clamp(min=0)).where(attention_mask, ZEROS)
+        is_new = positions >= positions.new_tensor(computed)[:, None]
+        self._new_slots = self._slots.where(is_new, DISCARD)[:, -queries:]
+        self._soft = [
+            (self._slots[row][attention_mask[row]][None, own[0] : own[0] + own[1].slots], own[1])
+            for row, own in enumerate(soft)
+            if own
         ]
-        # The kernels read one level once: the one that spares them more.
-        by_prompt = whole * (rows - prompts) > common * (rows - 1)
-        self.pages = Pages(
-            torch.cat(table, dim=1), *(whole, copies) if by_prompt else (common, rows)
+        self._has_past = bool(any(computed) or self._soft)
+        self._is_contiguous = len(positions) == 1 and bool((self._slots.diff() == 1).all())
+        self._first = int(self._slots[0, 0])
+        self._returned = weakref.WeakValueDictionary[int, Tensor]()
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        self._added[layer_idx], both = keys.shape[2], [keys, values]
+        stored = self._cache.write(layer_idx, self._new_slots, keys, values)
+        for slots, prefix in self._soft:
+            own = zip((prefix.keys[layer_idx], prefix.values[layer_idx]), both, strict=True)
+            fitted = (x[None, : like.shape[1], :, : like.shape[3]].to(like) for x, like in own)
+            self._cache.write(layer_idx, slots, *fitted)
+        both = [*map(self._rows_of, stored)] if self._has_past else [x[:] for x in both]
+        self._returned.update({id(x): x for x in both})
+        return tuple(both)
+
+    def has_returned(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._returned
+
+    def _rows_of(self, storage: Tensor) -> Tensor:
+        if self._is_contiguous:
+            return storage.narrow(2, self._first, self._keys)
+        rows = storage[0].index_select(1, self._slots.flatten().to(storage.device))
+        return rows.view(len(rows), *self._slots.shape, -1).transpose(0, 1)
+
+
+class DecodeCache(_OnePass):
+    """For one token a row, each at a position of its own. Nothing here waits for the device."""
+
+    def __init__(
+        self, cache: KVCache, block_table: Tensor, positions: Tensor, live: Tensor, is_paged: bool
+    ) -> None:
+        """`positions` and `live` are [rows, 1]. A model that computes with its cached tensors
+        would not expect them to be paged, and gets a copy."""
+        super().__init__(cache, positions.max(), block_table.shape[1] * BLOCK_SIZE)
+        self._positions, self._slots = (
+            positions,
+            slots_of(block_table, positions).where(live, DISCARD),
         )
+        self._block_table, self._is_paged = block_table, is_paged
 
-    def allocate(self, prefix: Tensor | None, prompts: Tensor) -> Tensor:
-        count, heads, _, size = prompts.shape
-        storage = prompts.new_zeros(1, heads, sum(self._sizes), size)
-        common, by_prompt, by_row = storage[0].split(self._sizes, dim=1)
-        if prefix is not None:
-            common.copy_(prefix[0])
-        whole, rest = prompts.transpose(0, 1).tensor_split([self._whole - self._sizes[0]], dim=2)
-        by_prompt.view(whole.shape).copy_(whole)
-        by_row.view(heads, count, self.copies, -1, size)[..., : rest.shape[2], :] = rest[:, :, None]
-        return storage
+    def get_query_offset(self, layer_idx: int = 0) -> Tensor:
+        return self._positions
 
-    def places(self, slot: Tensor) -> Tensor:
-        return self.pages.block_table.index_select(1, slot // _BLOCK)[:, 0] * _BLOCK + slot % _BLOCK
-
-    def write(self, storage: Tensor, places: Tensor, new: Tensor) -> Tensor:
-        storage.index_copy_(2, places, new.transpose(0, 2))
-        return storage.view(storage.shape[1], -1, _BLOCK, storage.shape[3]).transpose(0, 1)
-
-
-def layout_for(
-    prompts: Cache, real: Tensor, copies: int, common: int, slots: int, is_shareable: bool
-) -> Contiguous:
-    """`real` is [prompts, width], of which the first `common` slots are equal in all prompts."""
-    is_paged = is_shareable and (common or (copies > 1 and worth_sharing(real.shape[1])))
-    held = (x for layer in prompts.layers for x in (layer.keys, layer.values) if x is not None)
-    slot_bytes = sum(x[0, :, 0].nbytes for x in held if x.is_cpu)
-    own_slots = slots - real.shape[1] if is_paged else slots
-    require_memory(slot_bytes * own_slots * len(real) * copies, "the KV cache")
-    return Paged(real, copies, common, slots) if is_paged else Contiguous(copies, slots)
-
-
-class _Layer(StaticLayer):  # type: ignore[misc]
-    places: Tensor
-    end: Tensor
-
-    def __init__(self, layout: Contiguous, prompt: DynamicLayer) -> None:
-        super().__init__(layout.slots)
-        self._layout, self.is_initialized = layout, prompt.is_initialized
-        if self.is_initialized:
-            prefix = getattr(prompt, "prefix", DynamicLayer())
-            self.keys = layout.allocate(prefix.keys, prompt.keys)
-            self.values = layout.allocate(prefix.values, prompt.values)
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Only the first token is kept. A second one is its shadow."""
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        """Only the first token is kept. A second one is its span-masked query."""
         if keys.shape[2] > 1:
             keys, values = keys[:, :, :1], values[:, :, :1]
-        self.cumulative_length, places = self.end, self.places.to(keys.device)
-        write = self._layout.write
-        return write(self.keys, places, keys), write(self.values, places, values)
-
-
-class DecodeCache(Cache):  # type: ignore[misc]
-    def __init__(self, layout: Contiguous, prompts: Cache) -> None:
-        """It empties `prompts` a layer at a time, so that no more than one is held twice."""
-        super().__init__(layers=[])
-        self._layout = layout
-        while prompts.layers:
-            self.layers.append(_Layer(layout, prompts.layers.pop(0)))
-
-    def begin_step(self, end: Tensor) -> Pages | None:
-        """`end` is int64 [1]: the slots so far, this step's included."""
-        slot = end - 1
-        step = slot[0], self._layout.places(slot), end[0]
-        for layer in self.layers:
-            layer.cumulative_length, layer.places, layer.end = step
-        return self._layout.pages
+        self._added[layer_idx] = 1
+        both = [_as_blocks(x) for x in self._cache.write(layer_idx, self._slots, keys, values)]
+        return tuple(
+            x if self._is_paged else gathered(x, self._block_table.to(x.device)) for x in both
+        )

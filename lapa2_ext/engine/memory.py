@@ -26,8 +26,11 @@ class BatchLimit:
     items: str  # their name in messages
     remedy: str  # what to lower when even the smallest batch does not fit
 
-    def run(self, job: Callable[[int], T], left: int, least: int = 1) -> T:
-        """`job` takes a batch size, which is between `least` and the items that are `left`."""
+    def run(
+        self, job: Callable[[int], T], left: int, least: int = 1, undo: Callable[[], object] = int
+    ) -> T:
+        """`job` takes a batch size, which is between `least` and the items that are `left`. `undo`
+        is called before it is tried again."""
         size = max(min(self.size, left), least)
         while True:
             try:
@@ -39,6 +42,7 @@ class BatchLimit:
                     cause = f" ({error})" if str(error) else ""
                     message = f"out of memory{cause}; lower {self.remedy}"
                     raise torch.OutOfMemoryError(message) from error
+            undo()
             clear_device_cache(garbage_collection=True)
             self.size = size = max(size // 2, least)
             warnings.warn(

@@ -11,14 +11,15 @@ from transformers import (
 )
 
 from lapa2_ext.engine import generation_config
+from lapa2_ext.engine.sequence import Sequence
 from lapa2_ext.hf import models
 from lapa2_ext.hf.models import Model
-from lapa2_ext.prompts import probes
+from lapa2_ext.prompts import guards, probes
 
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_TOP_K = 200
-
-
+_MOST_SAMPLES = 100_000
+_COUNTS = {"num_return_sequences": "samples", "num_beams": "beams"}
 _FOR_EVERY_TEMPLATE = {"tools", "documents", "chat_template"}
 _FOR_EVERY_TEMPLATE |= {"add_generation_prompt", "continue_final_message"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_scores", "output_logits")
@@ -53,13 +54,23 @@ def _spans_rows(name: str, value: Any) -> bool:
     return name == "streamer" or is_by_row or isinstance(value, Cache)
 
 
-def from_prompt(first: int, texts: int, options: dict[str, Any]) -> dict[str, Any]:
-    """For a batch whose first prompt has this number in the call, and each so many texts."""
-    if (allowed := options.get("prefix_allowed_tokens_fn")) is None:
-        return options
-    own = PrefixConstrainedLogitsProcessor(lambda row, ids: allowed(first + row, ids), texts)
-    processors = LogitsProcessorList([own, *(options.get("logits_processor") or ())])
-    return options | {"prefix_allowed_tokens_fn": None, "logits_processor": processors}
+def for_batch(
+    tokenizer: PreTrainedTokenizerBase, sequences: list[Sequence], copies: int
+) -> dict[str, Any]:
+    """With the guards, for a batch that has so many rows for each of these sequences."""
+    options, groups = sequences[0].options, [sequence.group for sequence in sequences]
+    if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
+        numbers = [sequence.seed.prompt for sequence in sequences]
+        own = PrefixConstrainedLogitsProcessor(lambda row, ids: allowed(numbers[row], ids), copies)
+        processors = LogitsProcessorList([own, *(options.get("logits_processor") or ())])
+        options = options | {"prefix_allowed_tokens_fn": None, "logits_processor": processors}
+    requests, never = [x.requests for x in groups], [x.steering.never for x in groups]
+    width = max(len(group.ids) for group in groups)
+    return options | guards.guarded(options, tokenizer, requests, never, width)
+
+
+def max_new_tokens(options: dict[str, Any], prompt_tokens: int) -> int:
+    return int(options.get("max_new_tokens") or options["max_length"] - prompt_tokens)
 
 
 def with_defaults(model: Model, given: dict[str, Any]) -> dict[str, Any]:
@@ -72,10 +83,17 @@ def with_defaults(model: Model, given: dict[str, Any]) -> dict[str, Any]:
 
     if options.get("max_new_tokens") is None and options.get("max_length") is None:
         options["max_new_tokens"] = DEFAULT_NEW_TOKENS
-    if not model.generation_config.do_sample:
-        beams = models.generation_setting(model, options, "num_beams") or 1
-        if options.setdefault("do_sample", beams == 1):
-            options.setdefault("top_k", DEFAULT_TOP_K)
+    counts = {name: models.generation_setting(model, options, name) or 1 for name in _COUNTS}
+    for name, count in counts.items():
+        if count > _MOST_SAMPLES:
+            raise ValueError(
+                f"{count:,} {_COUNTS[name]} ({name}) exceed the limit of {_MOST_SAMPLES:,}"
+            )
+    samples, beams = counts.values()
+    if not model.generation_config.do_sample and options.setdefault("do_sample", beams == 1):
+        options.setdefault("top_k", DEFAULT_TOP_K)
+    if samples > 1 == beams and not models.generation_setting(model, options, "do_sample"):
+        raise ValueError("num_return_sequences above 1 needs do_sample=True, or beams")
     if end_tokens := models.token_list(models.generation_setting(model, options, "eos_token_id")):
         options["pad_token_id"] = end_tokens[0]  # so a row's text stops at its first end token
 

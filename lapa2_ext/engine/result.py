@@ -1,8 +1,11 @@
 """What generation returns."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from lapa2_ext.control.messages import Messages
+
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Result:
     text: str
     token_ids: list[int]
     reasoning: str = ""  # the start of a reasoning model's `text`, with its markers
+    finish_reason: FinishReason = "stop"  # "length" if a limit cut the text off
 
     @property
     def answer(self) -> str:

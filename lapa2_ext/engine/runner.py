@@ -1,109 +1,147 @@
-"""The model runner: a prefill, then decode steps over a preallocated KV cache, under a bias."""
+"""The model runner: one forward pass over some rows, under their bias."""
 
+import collections
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache
+from transformers.cache_utils import Cache
 
-from lapa2_ext.attention.metadata import with_tensors
-from lapa2_ext.attention.table import SpanTable
+from lapa2_ext.attention.layers import Layers
+from lapa2_ext.attention.share_recorder import ShareRecorder
 from lapa2_ext.control.guidance import guided
-from lapa2_ext.engine import kv_cache
-from lapa2_ext.hf import guidance, models
+from lapa2_ext.engine.block_manager import Row
+from lapa2_ext.engine.decode_batch import DecodeBatch, block_table
+from lapa2_ext.engine.kv_cache import BLOCK_SIZE, DecodeCache, KVCache, PrefillCache
+from lapa2_ext.engine.replay import Replayed
+from lapa2_ext.engine.sequence import left_padded
+from lapa2_ext.hf import guidance, models, patches
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.models import Model
-from lapa2_ext.hf.soft import Placed, planting_cache
+from lapa2_ext.hf.tables import span_table
+from lapa2_ext.hf.trace import Trace
+from lapa2_ext.hf.windows import WindowWarning
+
+_MOST_GRAPHS = 16
+
+_Step = tuple[DecodeBatch, Callable[[], Tensor]]
 
 
 class ModelRunner:
-    """Use it inside `patches.our_attention`, and with no gradient.
+    """Use it inside `patches.our_attention`, with no gradient, on rows that have their blocks."""
 
-    All that changes between steps lives in tensors that keep their addresses, so `step` compiles
-    once and can be replayed as a graph.
-    """
+    def __init__(self, model: Model, layers: Layers, options: dict[str, Any]) -> None:
+        self.model, self._layers, self._device = (
+            models.base_of(model),
+            layers,
+            models.device_of(model),
+        )
+        self.cache = KVCache()
+        self.is_pageable = True  # until a prefill shows otherwise
+        self._window_warning = WindowWarning(model)
+        self._compiled: Callable[..., Tensor] | None = None
+        self._captures = False
+        if not models.generation_setting(model, options, "disable_compile"):
+            self._captures = can_capture(model)
+            if (config := options.get("compile_config")) is not None:
+                # Not its `mode`, whose default would capture graphs of its own.
+                chosen = {x: getattr(config, x) for x in ("fullgraph", "dynamic", "backend")}
+                self._compiled = torch.compile(ModelRunner.step, options=config.options, **chosen)
+        self._steps: dict[tuple[Row, ...], _Step] = {}
+        self._graphs = collections.deque[_Step](maxlen=_MOST_GRAPHS)
+        self._most_rows = self._blocks = 0
 
-    def __init__(
-        self,
-        model: Model,
-        real: Tensor,
-        table: SpanTable,
-        copies: int,
-        new_tokens: int,
-    ) -> None:
-        """`real` is bool [prompts, width], False on padding. Each prompt becomes `copies` rows."""
-        self._model, self._real, self._copies = models.base_of(model), real, copies
-        self._prompt_table, self._table = table, table.repeat(copies)
-        # The last new token is never fed back, but a mask may reach to the last shadow's slot.
-        self._slots = real.shape[1] + new_tokens - 1 + table.is_guided
-        self._prefix: Cache | None = None
-        self._generated = real.new_zeros(1, dtype=torch.long)
-        self.live = real.new_ones(len(real) * copies)  # the other rows read no key
-        self.tokens = torch.zeros_like(self.live, dtype=torch.long)  # the next step's input
+    def prefill(self, rows: list[Row], recorder: ShareRecorder | None = None) -> Tensor:
+        """Reads what each row lacks. Returns the last logits, [rows, some, vocabulary]."""
+        ids, mask = left_padded([row.tokens for row in rows], self._device)
+        requests, computed = [row.request for row in rows], [row.computed for row in rows]
+        queries, width = max(len(row.tokens) - row.computed for row in rows), ids.shape[1]
+        blocks, soft = block_table(rows, self._device), [request.soft for request in requests]
+        cache = PrefillCache(self.cache, blocks, mask, computed, queries, soft)
+        table, kv_len = (
+            span_table(self.model, requests, mask, self._layers),
+            blocks.new_full([len(rows)], width),
+        )
+        in_prompt = all(len(row.tokens) == row.request.length for row in rows)
+        metadata = table.metadata(kv_len, queries, decoding=False, in_prompt=in_prompt, end=width)
+        metadata = dataclasses.replace(metadata, recorder=recorder)
+        context = ForwardContext.of(table, metadata, is_from_cache=cache.has_returned)
+        positions, count = (mask.cumsum(dim=1) - 1).clamp(min=0), max(row.logits for row in rows)
+        last = {"logits_to_keep": count} if self.model._supports_logits_to_keep() else {}
+        with guidance.guiding(self.model) if table.is_guided else contextlib.nullcontext():
+            logits = self._forward(
+                ids[:, -queries:], mask, positions[:, -queries:], cache, context, **last
+            )
+        context.trace.require_used(type(self.model).__name__, table)
+        self.is_pageable &= context.trace.is_pageable
+        if not in_prompt:
+            self._window_warning.check(table, kv_len)
+        return logits[:, -count:]
 
-    def read_prefix(self, ids: Tensor) -> bool:
-        """Read these first tokens of every prompt, [1, length], once for all. They must be biased
-        alike in each. False if the model cannot share them, and this runner is then of no use."""
-        table, cache = with_tensors(self._prompt_table, lambda x: x[:1]), DynamicCache()
-        context = self._prompt_context(table, ids.shape[1], ids.shape[1])
-        context.shareable, real = cache, torch.ones_like(ids, dtype=torch.bool)
-        self._last_logits(ids, real, cache, context)
-        self._prefix = context.shareable
-        return self._prefix is not None
+    def decode(self, batches: list[list[Row]]) -> list[Tensor]:
+        """Feeds each row its last token. Returns each batch's logits, [rows, vocabulary]."""
+        if self._blocks != self.cache.blocks:  # the cache has moved
+            self._blocks, self._steps = self.cache.blocks, {}
+            self._graphs.clear()
+        steps, self._steps, logits = self._steps, {}, []
+        for rows in batches:
+            batch, step = steps.get((*rows,)) or self._step_for(rows, is_alone=len(batches) == 1)
+            self._steps[*rows] = batch, step
+            batch.feed(rows)
+            self._window_warning.check(batch.table, batch.inputs[1, :, 0] + 1)
+            logits.append(step()[: len(rows)])
+        return logits
 
-    def prefill(self, ids: Tensor, soft: Sequence[Placed]) -> Tensor:
-        """Read each prompt once. Returns the first logits of all its rows."""
-        real, table, prefix = self._real, self._prompt_table, self._prefix
-        common = prefix.get_seq_length() if prefix is not None else 0
-        cache = planting_cache(soft) if prefix is None else kv_cache.after(prefix)
-        context = self._prompt_context(table, real.shape[1], real.shape[1] - common, table)
-        context.shareable = cache if prefix is None else None
-        with guidance.guiding(self._model) if table.is_guided else contextlib.nullcontext():
-            logits = self._last_logits(ids[:, common:], real, cache, context)
-
-        is_shareable, self._prefix = prefix is not None or context.shareable is not None, None
-        layout = kv_cache.layout_for(cache, real, self._copies, common, self._slots, is_shareable)
-        self._cache = kv_cache.DecodeCache(layout, cache)
-        # The causal mask hides the slots still to come.
-        mask = torch.nn.functional.pad(real, (0, layout.slots - real.shape[1]), value=True)
-        self._mask = mask.repeat_interleave(self._copies, dim=0)
-        return logits.repeat_interleave(self._copies, dim=0)
-
-    def step(self) -> Tensor:
-        """Feed `tokens`, and return the next logits, [rows, vocabulary]."""
-        generated = self._generated.add_(1)
-        end = self._real.shape[1] + generated
-        kv_len, pages = (end * self.live).int(), self._cache.begin_step(end)
-        table, ids = self._table, self.tokens[:, None]
-        context = ForwardContext(table.metadata(kv_len, pages=pages))
-        positions = table.lengths[:, -1:] + generated - 1
-        if not table.is_guided:
-            return self._forward(ids, self._mask, positions, self._cache, context)[:, 0].float()
-        # Each token is fed twice, the second time as its shadow, so the weights are read once.
-        context.shadow = table.shadow(kv_len, pages=pages)
-        ids, positions = ids.repeat(1, 2), positions.repeat(1, 2)
-        both = self._forward(ids, self._mask, positions, self._cache, context)
+    def step(self, batch: DecodeBatch) -> Tensor:
+        """It reads all that changes from tensors, so it compiles once and replays as a graph."""
+        (ids, positions, live), table, blocks = batch.inputs, batch.table, batch.pages.block_table
+        cache = DecodeCache(self.cache, blocks, positions, live.bool(), self.is_pageable)
+        kv_len, pages = (
+            ((positions + 1) * live)[:, 0].int(),
+            batch.pages if self.is_pageable else None,
+        )
+        mask = ids.new_ones(len(ids), blocks.shape[1] * BLOCK_SIZE, dtype=torch.bool)
+        metadata = table.metadata(kv_len, pages=pages)
+        masked = table.span_masked(kv_len, pages=pages) if table.is_guided else None
+        context = ForwardContext(metadata, Trace(), span_masked=masked)
+        if masked is None:
+            return self._forward(ids, mask, positions, cache, context)[:, 0].float()
+        # Each token is fed again as its span-masked query, so the weights are read once.
+        both = self._forward(ids.repeat(1, 2), mask, positions.repeat(1, 2), cache, context)
         return guided(both[:, 0], both[:, 1], table.guidance[:, None])
 
-    @staticmethod
-    def _prompt_context(
-        table: SpanTable, end: int, queries: int, guides: SpanTable | None = None
-    ) -> ForwardContext:
-        kv_len = table.slots.new_full((len(table.slots),), end)
-        metadata = table.metadata(kv_len, queries, decoding=False, in_prompt=True, end=end)
-        return ForwardContext(metadata, guidance=guides)
+    def forget_steps(self) -> None:
+        """They refer to the runner, and would keep its memory until a garbage collection."""
+        self._steps.clear()
+        self._graphs.clear()
 
-    def _last_logits(
-        self, ids: Tensor, real: Tensor, cache: Cache, context: ForwardContext
-    ) -> Tensor:
-        """`ids` fill the last slots of `real`."""
-        positions = (real.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        last = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
-        logits = self._forward(ids, real, positions, cache, context, **last)[:, -1].float()
-        context.require_used(type(self._model).__name__, self._table)
-        return logits
+    def _step_for(self, rows: list[Row], is_alone: bool) -> _Step:
+        """For a graph, the rows are padded to a power of two, or to the most that there were."""
+        if not (is_alone and (self._captures or self._compiled)):
+            batch = DecodeBatch.of(self.model, self._layers, rows)
+            return batch, functools.partial(self._run, ModelRunner.step, batch)
+        self._most_rows = max(self._most_rows, len(rows))
+        size = min(1 << (len(rows) - 1).bit_length(), self._most_rows)
+        batch = DecodeBatch.of(self.model, self._layers, rows, size)
+        if known := next((x for x in self._graphs if x[0].take_over(batch)), None):
+            return known
+        step: Callable[[], Tensor] = functools.partial(
+            self._run, self._compiled or ModelRunner.step, batch
+        )
+        if self._captures:
+            step = Replayed(
+                step, functools.partial(self._run, ModelRunner.step, batch), self._device
+            )
+        self._graphs.append((batch, step))
+        return batch, step
+
+    def _run(self, step: Callable[..., Tensor], batch: DecodeBatch) -> Tensor:
+        with patches.tuned_for_decoding(self.model):
+            return step(self, batch)
 
     def _forward(
         self,
@@ -116,6 +154,11 @@ class ModelRunner:
     ) -> Tensor:
         options |= {models.CACHE: cache, CONTEXT: context, "use_cache": True, "return_dict": True}
         with holding(context):
-            out = self._model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
+            out = self.model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
         logits: Tensor = out.logits
         return logits.to(ids.device)
+
+
+def can_capture(model: Model) -> bool:
+    device = models.device_of(model)
+    return device.type == "cuda" and all(weight.device == device for weight in model.parameters())

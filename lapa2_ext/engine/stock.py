@@ -1,45 +1,44 @@
 """Decoding with transformers' own loop, for the searches and models that ours does not cover."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.engine.batch import Batch
-from lapa2_ext.hf import call, kept_cache, models, support
+from lapa2_ext.attention.layers import Layers
+from lapa2_ext.engine.options import for_batch, max_new_tokens
+from lapa2_ext.engine.sequence import Sequence, left_padded
+from lapa2_ext.hf import call, models, support
 from lapa2_ext.hf.models import Model
 
 
 def decode(
-    model: Model,
-    tokenizer: PreTrainedTokenizerBase,
-    batch: Batch,
-    stream: Sequence[int],
-    options: dict[str, Any],
-) -> list[list[int]]:
-    """The new tokens of each sample, padded with end tokens. All rows share one random `stream`."""
-    width = batch.ids.shape[1]
-    steering, virtual = support.masking_padding(model), models.virtual_tokens(model)
-    real = torch.nn.functional.pad(batch.real, (virtual, 0), value=True)
-    contents = kept_cache.Contents.of(model, batch.requests, batch.table.layers, real, batch.ids)
-    kept_cache.make_current(model, options, contents)
-    if batch.table.schedules:
-        steering = call.running(model, call.GenerateCall(model, batch.table, width, options))
-    with (
-        steering,
-        _seeded(int(np.random.default_rng(list(stream)).integers(2**63)), models.device_of(model)),
-    ):
-        out = model.generate(
-            input_ids=batch.ids,
-            attention_mask=batch.real.long(),
-            **{"tokenizer": tokenizer, **options},
-        )
-    kept_cache.leave_note(model, options, out, contents)
-    new: list[list[int]] = getattr(out, "sequences", out)[:, width:].tolist()
-    return new
+    model: Model, tokenizer: PreTrainedTokenizerBase, layers: Layers, sequences: list[Sequence]
+) -> None:
+    """Finishes some samples of one prompt, or all those of several, from one random stream."""
+    prompts, device = [*{x.seed.prompt: x for x in sequences}.values()], models.device_of(model)
+    setting = functools.partial(models.generation_setting, model, sequences[0].options)
+    samples = len(sequences) // len(prompts)
+    options = for_batch(tokenizer, prompts, max(setting("num_beams") or 1, samples))
+    options |= {"num_return_sequences": samples}
+    requests = [x.group.requests[0] for x in prompts]
+    ids, mask = left_padded([request.ids for request in requests], device)
+    inputs = {"input_ids": ids, "attention_mask": mask.long(), "tokenizer": tokenizer}
+    generate = functools.partial(model.generate, **inputs | options)
+    seed = int(np.random.default_rng([*sequences[0].seed]).integers(2**63))
+    with support.taking_turns(model), _seeded(seed, device):
+        out = call.run_stock(model, requests, layers, (ids, mask), options, generate)
+    new = getattr(out, "sequences", out)[:, ids.shape[1] :].tolist()
+    ends, most = (
+        {*models.token_list(setting("eos_token_id"))},
+        max_new_tokens(options, ids.shape[1]),
+    )
+    for sequence, tokens in zip(sequences, new, strict=True):
+        is_cut = ends.isdisjoint(tokens) and (len(tokens) == most or setting("max_time"))
+        sequence.tokens, sequence.finish_reason = tokens, "length" if is_cut else "stop"
 
 
 @contextlib.contextmanager

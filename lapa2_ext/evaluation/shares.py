@@ -37,7 +37,7 @@ class _Watched(Schedule):
     def __init__(self, schedule: Schedule, sums: Tensor) -> None:
         self._schedule, self._sums = schedule, sums
         self.echo_guard, self.prefill = schedule.echo_guard, schedule.prefill
-        self.has_gain, self.takes_heads = schedule.has_gain, schedule.takes_heads
+        vars(self).update(gain_for=schedule.gain_for, calibration_by=schedule.calibration_by)
 
     def bias(self, length: Tensor, size: Tensor) -> Tensor:
         return self._schedule.bias(length, size)

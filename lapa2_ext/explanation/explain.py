@@ -1,7 +1,7 @@
 """`explain`: from a prompt and its settings to an `Explanation`."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,18 @@ from transformers import PreTrainedTokenizerBase
 from lapa2_ext.control.messages import Messages, checked_messages, text_of
 from lapa2_ext.control.schedules import LengthAware
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.engine.engine import Engine, RequestGroup
+from lapa2_ext.engine.engine import Engine
 from lapa2_ext.engine.generate import listed_prompts
+from lapa2_ext.engine.result import Result
 from lapa2_ext.engine.sampling import random_seed
+from lapa2_ext.engine.sequence import RequestGroup
 from lapa2_ext.evaluation.shares import predicted_share
 from lapa2_ext.explanation.explanation import ByLayer, Decay, Explanation, PromptPart
 from lapa2_ext.explanation.parts import Place, places_in
 from lapa2_ext.explanation.passes import Measured, Passes
 from lapa2_ext.hf import support
-from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
+from lapa2_ext.hf.tables import rotations_of
 from lapa2_ext.prompts.replies import answer_opening
 from lapa2_ext.prompts.requests import Request
 from lapa2_ext.prompts.tokens import encode, token_texts
@@ -36,9 +38,6 @@ def explain(
     *,
     reply: str | None = None,
     progress: bool = True,
-    heads: HeadsFile | None = None,
-    reference_layout: bool = False,
-    layers: Iterable[int] | None = None,
     seed: int | None = None,
     **options: Any,
 ) -> Explanation:
@@ -54,12 +53,9 @@ def explain(
     """
     if len(prompts := listed_prompts(messages)) != 1:
         raise ValueError(f"explain takes one chat or text, not {len(prompts)}")
-    settings = Steering.take_from(options)
-    (steering,) = Steering.for_rows(1, heads=heads_for(model, heads), **settings)
-    options.pop("batch_size", None)
     if "generation_config" not in options:
         options.setdefault("do_sample", seed is not None or bool(_SAMPLING & options.keys()))
-    engine = Engine(model, tokenizer, options, steering.method, layers, reference_layout)
+    engine, (steering,) = Engine.for_call(model, tokenizer, 1, options)
     return explain_prompt(engine, prompts[0], steering, reply, seed, progress)
 
 
@@ -89,7 +85,11 @@ def explain_prompt(
     groups = [engine.prepare(prompt, x) for x in (steering, steering.unsteered())]
     _places_of(engine, groups[0])  # too many are refused before the model writes
     with tqdm(desc="replying", total=2, unit="reply", leave=False, disable=not progress) as bar:
-        is_greedy, results, seed = not engine.setting("do_sample"), [], random_seed(seed)
+        is_greedy, results, seed = (
+            not engine.setting("do_sample"),
+            list[Result](),
+            random_seed(seed),
+        )
         # A row's random numbers depend on its place in the batch, and these must be equal.
         for batch in [groups] if is_greedy else [[group] for group in groups]:
             results += engine.run(batch, 0, seed)
@@ -106,16 +106,13 @@ def explain_reply(
     support.require_steerable(engine.model)
     request, places = _places_of(engine, group)
     passes, parts = Passes(engine, request, reply), [x.positions for x in places]
-    starts = [0, passes.first_steered, *(part.stop for part in parts)]
-    costs = [*map(passes.tokens_read, starts)]
-    with tqdm(desc="explaining", total=sum(costs), unit="token", disable=not progress) as bar:
+    with tqdm(desc="explaining", total=2 + len(parts), unit="pass", disable=not progress) as bar:
         steered = passes.steered(parts)
-        bar.update(costs[0])
         plain, effects = passes.unsteered(parts) if request.spans else steered, []
-        bar.update(costs[1])
-        for part, cost in zip(parts, costs[2:], strict=True):
+        bar.update(2)
+        for part in parts:
             effects.append(steered.logprob - passes.logprob_without(part))
-            bar.update(cost)
+            bar.update()
 
     found = [
         PromptPart(
@@ -127,12 +124,12 @@ def explain_reply(
             effect=effects[i],
             bias=_by_layer(steered.bias[:, i]),
             gain=ByLayer(*torch.tensor(_by_layer(steered.log_gain[:, i])).exp().tolist()),
-            nearer=_nearer(engine, request, place.positions),
+            nearer=_position_shift(engine, request, place.positions),
         )
         for i, place in enumerate(places)
     ]
     tokens = token_texts(engine.tokenizer, reply, engine.joins(group))
-    is_by_rule = group.is_chat and all(x.schedule.has_gain for x in request.spans)
+    is_by_rule = group.is_chat and all(x.gain for x in request.spans)
     return Explanation(
         parts=found,
         tokens=tokens,
@@ -157,11 +154,11 @@ def _by_layer(values: Tensor) -> ByLayer:
     return ByLayer(float(values.mean()), float(values.min()), float(values.max()))
 
 
-def _nearer(engine: Engine, request: Request, part: range) -> int:
-    if not any(map(engine.layers.shifts, engine.layers.rotations or ())):
-        return 0
+def _position_shift(engine: Engine, request: Request, part: range) -> int:
     own = [x for x in request.spans if part.start in x.positions and x.schedule.prefill]
-    return round(max((x.gain.shift * min(x.boost, 1) for x in own if x.gain), default=0))
+    shift = round(max((x.gain.shift * min(x.boost, 1) for x in own if x.gain), default=0))
+    layers = engine.layers._replace(rotations=rotations_of(engine.model) if shift else {})
+    return shift * any(layers.steering_of(layer).rotation for layer in range(layers.total))
 
 
 def _described(request: Request, steering: Steering) -> str:

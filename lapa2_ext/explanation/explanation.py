@@ -42,7 +42,7 @@ class PromptPart:
     effect: float  # by how much the reply's log-probability falls when no query can see it
     bias: ByLayer  # on its attention logits
     gain: ByLayer  # on its values
-    nearer: int  # by how many tokens it is seen from nearer
+    nearer: int  # its RoPE position shift, in tokens
 
     @property
     def share(self) -> float:

@@ -1,4 +1,4 @@
-"""The attention function that a steered model runs: a thin caller of `attend`.
+"""The attention function that a steered model runs: a thin caller of `layer_attention`.
 
 A forward pass is biased only if it carries a `ForwardContext`. So transformers' own guidance, a
 draft model and another model that shares the config all pass through here unbiased.
@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from lapa2_ext.attention.attend import attend
+from lapa2_ext.attention.attend import layer_attention
 from lapa2_ext.attention.metadata import AttentionMetadata
-from lapa2_ext.attention.shadow import attend_with_shadow
-from lapa2_ext.hf.context import Kept, context_in
+from lapa2_ext.attention.span_masked import guided_attention
+from lapa2_ext.hf.context import ForwardContext, context_in
 from lapa2_ext.hf.masks import LazyMask
+from lapa2_ext.hf.trace import LayerInputs
 from lapa2_ext.ops.mask_blocks import MaskBlocks, causal
 from lapa2_ext.ops.prefill import Options
 
@@ -46,41 +46,43 @@ def attention(
         context = None
     layer, metadata = None, None
     if context is not None:
-        layer = context.enter(module, query, key)
-        if context.probes is not None:  # the token's own value, with no rounding
-            context.probes[layer] = query[:, :, 0]
-            own = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
-            return own.transpose(1, 2).contiguous(), None
-        if context.shareable is not None and not (
-            _is_in(context.shareable, key, value) and _sees_by_order(module, attention_mask, given)
-        ):
-            context.shareable = None
+        layer = context.trace.enter(module, context.metadata.layers, query, key)
         given["output_attentions"] = context.wants_weights
         if context.metadata.decoding or context.metadata.biases(layer) or context.guidance:
             metadata = context.metadata
+    is_causal, position_bias = _is_causal(module, given), given.get("position_bias")
+    mask = _mask(attention_mask, position_bias, is_causal, query, key, metadata)
+    inputs = LayerInputs(query.shape[2], key, value, mask)
+    if context is not None:
+        is_additive = isinstance(mask, Tensor) and (mask.dtype != torch.bool or mask.shape[1] > 1)
+        context.trace.record(inputs, is_causal and not is_additive)
     options = Options(
         *(given.get("scaling"), given.get("softcap") or None, given.get("s_aux")),
         *(given.get("dropout") or 0.0, bool(given.get("output_attentions"))),
     )
     if metadata is None and options.suit_flash and not isinstance(attention_mask, LazyMask):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **given)[0], None
-
-    if context is not None and context.borrowed is not None:
-        key, value, mask, _ = _for_last_queries(context.borrowed.pop(0), query, context.metadata)
-        out, _ = attend(query, key, value, metadata, layer, mask, options)
-        return out.transpose(1, 2).contiguous(), None
-
-    is_causal = _is_causal(module, given)
-    mask = _mask(attention_mask, given.get("position_bias"), is_causal, query, key, metadata)
-    if context is not None and context.shadow is not None:
-        mask = mask.block(slice(None), slice(0, 1)) if isinstance(mask, MaskBlocks) else mask
-        both = context.metadata, context.shadow
-        out = attend_with_shadow(query, key, value, *both, layer, mask, options)
-        return out.transpose(1, 2).contiguous(), None
-    if context is not None and context.guidance is not None:
-        context.kept.append(Kept(key, value, mask, query.shape[2]))
-    out, weights = attend(query, key, value, metadata, layer, mask, options)
+    if context is None or metadata is None:
+        out, weights = layer_attention(query, key, value, None, layer, mask, options)
+    else:
+        out, weights = _steered(context, query, inputs, layer, options)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _steered(
+    context: ForwardContext, query: Tensor, inputs: LayerInputs, layer: int | None, options: Options
+) -> tuple[Tensor, Tensor | None]:
+    _, key, value, mask = inputs
+    if context.is_probe:  # the token's own value, with no rounding
+        return value.repeat_interleave(query.shape[1] // value.shape[1], dim=1), None
+    if context.span_masked is not None:
+        mask = mask.block(slice(None), slice(0, 1)) if isinstance(mask, MaskBlocks) else mask
+        both = context.metadata, context.span_masked
+        return guided_attention(query, key, value, *both, layer, mask, options), None
+    if context.borrowed:
+        lent = context.borrowed[len(context.trace.keys) - 1]
+        _, key, value, mask = _for_last_queries(lent, query, context.metadata)
+    return layer_attention(query, key, value, context.metadata, layer, mask, options)
 
 
 def _require_known(
@@ -109,27 +111,14 @@ def _is_causal(module: torch.nn.Module, given: dict[str, Any]) -> bool:
     return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
 
-def _is_in(cache: Cache, key: Tensor, value: Tensor) -> bool:
-    """A model that computes with its cached tensors would not expect them to be paged."""
-    return any(key is layer.keys and value is layer.values for layer in cache.layers)
-
-
-def _sees_by_order(module: torch.nn.Module, mask: Tensor | None, given: dict[str, Any]) -> bool:
-    """Whether a token sees no later one, and nothing is added for the distance between slots."""
-    is_boolean = mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1)
-    return is_boolean and given.get("position_bias") is None and _is_causal(module, given)
-
-
-def _for_last_queries(kept: Kept, query: Tensor, metadata: AttentionMetadata) -> Kept:
-    first = kept.queries - query.shape[2]
-    if not first:
-        return kept
-    if isinstance(kept.mask, Tensor):
-        return kept._replace(mask=kept.mask[:, :, -query.shape[2] :])
-    if kept.mask is None and metadata.decoding:
-        return kept
-    whole = causal(kept.queries, kept.key) if kept.mask is None else kept.mask
-    return kept._replace(mask=whole.of_queries(first, kept.queries))
+def _for_last_queries(lent: LayerInputs, query: Tensor, metadata: AttentionMetadata) -> LayerInputs:
+    queries = lent.queries
+    if queries == query.shape[2] or (lent.mask is None and metadata.decoding):
+        return lent
+    if isinstance(lent.mask, Tensor):
+        return lent._replace(mask=lent.mask[:, :, -query.shape[2] :])
+    whole = causal(queries, lent.key) if lent.mask is None else lent.mask
+    return lent._replace(mask=whole.of_queries(queries - query.shape[2], queries))
 
 
 def _mask(
@@ -140,7 +129,7 @@ def _mask(
     key: Tensor,
     metadata: AttentionMetadata | None,
 ) -> Tensor | MaskBlocks | None:
-    """As `attend` takes it. Here, no mask stands for SDPA's own: causal for several queries."""
+    """For `layer_attention`. Here, no mask stands for SDPA's own: causal for several queries."""
     if isinstance(mask, LazyMask) and position_bias is None:
         return mask.blocks if mask.whole is None else mask.whole
     is_causal, queries = is_causal and query.shape[2] > 1, query.shape[2]

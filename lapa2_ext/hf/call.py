@@ -9,22 +9,26 @@ of their own.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lapa2_ext import overrides
+from lapa2_ext.attention.layers import Layers
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.hf import guidance, models, patches, support
+from lapa2_ext.hf import guidance, kept_cache, models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, tracking
+from lapa2_ext.hf.cpu_linear import cpu_linear_layers
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model
-from lapa2_ext.hf.windows import Fading, layer_windows
+from lapa2_ext.hf.preallocation import preallocated
+from lapa2_ext.hf.tables import span_table
+from lapa2_ext.hf.windows import WindowWarning, layer_windows
 from lapa2_ext.ops.inputs import MAX_DECODE_QUERIES
-from lapa2_ext.tuning.preallocation import preallocated
-from lapa2_ext.tuning.products import tuned_products
+from lapa2_ext.prompts.requests import Request
 
 
 class GenerateCall:
@@ -45,12 +49,12 @@ class GenerateCall:
         base = models.base_of(model)  # a lazy mask cannot enter a compiled graph
         self._may_compile = self._chunked or "forward" in vars(base) or base._compiled_call_impl
         self._narrowest = min(filter(None, layer_windows(model).values()), default=None)
-        self._fading = Fading(model, table)
+        self._window_warning = WindowWarning(model)
         self._last: tuple[ForwardContext, int] | None = None
         self._base = base
         # Beams copy the cache at each step, so a buffer would only double it.
         self._wants_room = (models.generation_setting(model, options, "num_beams") or 1) == 1
-        self.tuning = contextlib.ExitStack()  # to be closed when the call ends
+        self.patches = contextlib.ExitStack()  # to be closed when the call ends
 
     def context(self, sequence: Tensor, inputs: dict[str, Any]) -> ForwardContext:
         """For a pass with these `inputs` over the end of `sequence`."""
@@ -67,38 +71,37 @@ class GenerateCall:
             end = int(inputs[models.CACHE].get_seq_length()) + queries
         if self._may_compile and (mask := inputs.get("attention_mask")) is not None:
             inputs["attention_mask"] = tree_map_only(LazyMask, LazyMask.built, mask)
-        self._fading.warn_once(end if generated else 0)
+        kv_len = self._table.slots.new_full((rows,), end)
+        if generated:
+            self._window_warning.check(self._table, kv_len)
         # Several queries share one key mask only while no window has begun to slide.
         one_mask = queries == 1 or self._narrowest is None or end <= self._narrowest
         decoding = one_mask and queries <= min(generated, MAX_DECODE_QUERIES)
         decoding &= bool(self._table.schedules)
         if self._table.schedules and not self._may_compile:
             self._tune(inputs.get(models.CACHE) if decoding else None)
-        metadata = self._table.metadata(
-            self._table.slots.new_full((rows,), end),
-            queries,
-            decoding=decoding,
-            in_prompt=not generated,
-            end=end,
-        )
+        metadata = self._table.metadata(kv_len, queries, decoding, in_prompt=not generated, end=end)
         weights = bool(inputs.get("output_attentions", self._config_wants_weights))
-        self._last = (ForwardContext(metadata, weights, (*inputs,), guidance=self._table), end)
-        return self._last[0]
+        context = ForwardContext.of(
+            self._table, metadata, wants_weights=weights, keywords=(*inputs,)
+        )
+        self._last = context, end
+        return context
 
     def _tune(self, cache: object) -> None:
         if self._last is None:
-            self.tuning.enter_context(tuned_products(self._base))
+            self.patches.enter_context(cpu_linear_layers(self._base))
         if cache is not None and self._wants_room:
             self._wants_room = False
-            self.tuning.enter_context(preallocated(cache))
+            self.patches.enter_context(preallocated(cache))
 
     def check_last_pass(self) -> None:
         if self._last is None:
             raise RuntimeError(f"{self._name} cannot be steered: it prepares its inputs elsewhere")
         context, end = self._last
-        context.require_used(self._name, self._table)
-        keys = min(keys for _, keys in context.seen)
-        is_biased = context.metadata.has_bias or context.metadata.loops
+        context.trace.require_used(self._name, self._table)
+        keys = min(keys for _, keys in context.trace.keys)
+        is_biased = context.metadata.has_bias or context.metadata.loops or self.is_guided
         if is_biased and keys < min(end, self._narrowest or end):
             raise RuntimeError(
                 f"the cache holds {keys} of {end} tokens, so the span cannot be located in it; "
@@ -120,6 +123,32 @@ def is_running(model: Model) -> bool:
     return id(models.base_of(model)) in _running.calls
 
 
+def run_stock(
+    model: Model,
+    requests: Sequence[Request],
+    layers: Layers,
+    prompts: tuple[Tensor, Tensor],
+    options: dict[str, Any],
+    generate: Callable[[], Any],
+) -> Any:
+    """Calls `generate`, which runs the stock loop with these options, under the requests' bias.
+
+    `prompts` has the ids of the last slots, and the attention mask of all.
+    """
+    ids, mask = prompts
+    mask = torch.nn.functional.pad(mask, (models.virtual_tokens(model), 0), value=True)
+    table = span_table(model, requests, mask.to(models.device_of(model)), layers)
+    contents = kept_cache.Contents.of(model, requests, layers, mask, ids)
+    kept_cache.make_current(model, options, contents)
+    steering = support.masking_padding(model)
+    if table.schedules or is_running(model):
+        steering = running(model, GenerateCall(model, table, ids.shape[1], options))
+    with steering:
+        out = generate()
+    kept_cache.leave_note(model, options, out, contents)
+    return out
+
+
 @contextlib.contextmanager
 def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
     """Bias what `model.generate` does in this thread. Other threads may run calls of their own."""
@@ -139,7 +168,7 @@ def running(model: Model, call: GenerateCall | None) -> Iterator[None]:
         overrides.shared(base, CONTEXT, functools.partial(tracking, base)),
         support.masking_padding(model),
         guiding,
-        call.tuning if call else contextlib.nullcontext(),
+        call.patches if call else contextlib.nullcontext(),
     ):
         _running.calls = {**outer, id(base): call}
         try:

@@ -1,81 +1,47 @@
-"""What one forward pass carries to its attention layers, and what they report back."""
+"""What one forward pass carries to its attention layers."""
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache
 
 from lapa2_ext.attention.metadata import AttentionMetadata
 from lapa2_ext.attention.table import SpanTable
-from lapa2_ext.ops.mask_blocks import MaskBlocks
+from lapa2_ext.hf.trace import LayerInputs, Trace
 
 CONTEXT = "lapa2_context"  # the keyword of `forward` that carries the ForwardContext
 
 
-class Kept(NamedTuple):
-    """What a layer attended to."""
-
-    key: Tensor
-    value: Tensor
-    mask: Tensor | MaskBlocks | None  # as `attend` takes it
-    queries: int
-
-
-@dataclass
+@dataclass(frozen=True)
 class ForwardContext:
+    """The layers only read it. All that they have to report goes to its trace."""
+
     metadata: AttentionMetadata
+    trace: Trace
     wants_weights: bool = False
     keywords: Collection[str] = ()  # of `forward`, which hands on those that it does not use
-    seen: list[tuple[int, int]] = field(default_factory=list)  # (layer, its keys)
-    last_query: Tensor | None = None
-    # With guidance, a pass keeps what its layers saw, and the shadows' pass borrows that.
+    is_probe: bool = False  # each token attends to itself alone
+    # With guidance, a decode step holds each token's span-masked query too. After any other pass,
+    # those queries get a pass of their own, which borrows each layer's keys and values.
+    span_masked: AttentionMetadata | None = None
     guidance: SpanTable | None = None
-    kept: list[Kept] = field(default_factory=list)
-    borrowed: list[Kept] | None = None
-    shadow: AttentionMetadata | None = None  # or else one step holds each token and its shadow
-    # This pass's cache, until a layer shows that rows could not share a prefix in it.
-    shareable: Cache | None = None
-    probes: dict[int, Tensor] | None = None  # a pass that probes leaves each layer's query here
+    borrowed: tuple[LayerInputs, ...] = ()
 
-    def __post_init__(self) -> None:
-        self.guidance = self.guidance if self.guidance and self.guidance.is_guided else None
-
-    def enter(self, module: nn.Module, query: Tensor, key: Tensor) -> int:
-        """The number of the layer that attends now.
-
-        A module that serves several layers has no number, or the same one each time. It then
-        counts as the next layer with attention. Differential attention calls twice in one layer.
-        """
-        layer, last = getattr(module, "layer_idx", None), self.seen[-1][0] if self.seen else -1
-        if query is self.last_query:
-            layer = last
-        elif not isinstance(layer, int) or layer <= last:
-            layer = self.metadata.layers.after(last)
-        self.seen.append((layer, key.shape[2]))
-        self.last_query = query
-        return layer
-
-    def require_used(self, model_name: str, table: SpanTable) -> None:
-        """After the pass: raise unless the bias reaches every chosen layer, and at least one."""
-        layers, seen = table.layers, {layer for layer, _ in self.seen}
-        if not seen:
-            raise RuntimeError(
-                f"{model_name} cannot be steered: none of its layers took the bias through "
-                "the attention interface of transformers"
-            )
-        if missed := set(layers.named or ()) - seen:
-            raise RuntimeError(f"layers {sorted(missed)} of {model_name} have no attention to bias")
-        for schedule in table.schedules:
-            if not any(schedule.acts_at(*layers.place_of(layer)) for layer in seen):
-                raise RuntimeError(
-                    f"{type(schedule).__name__} would bias no layer of {model_name}; "
-                    f"choose some of {sorted(seen)} with `layers`"
-                )
+    @classmethod
+    def of(
+        cls,
+        table: SpanTable,
+        metadata: AttentionMetadata,
+        is_from_cache: Callable[[Tensor], bool] | None = None,
+        **others: Any,
+    ) -> "ForwardContext":
+        """For a pass that holds no span-masked query."""
+        trace = Trace(keeps_inputs=table.is_guided, is_from_cache=is_from_cache)
+        return cls(metadata, trace, guidance=table if table.is_guided else None, **others)
 
 
 class _Running(threading.local):

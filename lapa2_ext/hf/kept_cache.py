@@ -5,7 +5,6 @@ other tokens than its last. So each call leaves a note on the cache, and the nex
 tokens from the first on which the two disagree. `generate()` then reads those again.
 """
 
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
-from lapa2_ext.attention.metadata import Layers
+from lapa2_ext.attention.layers import Layers
 from lapa2_ext.hf import models, support
 from lapa2_ext.hf.models import Model
 from lapa2_ext.prompts.requests import Action, Request, first_difference
@@ -31,36 +30,43 @@ class Contents:
 
     actions: list[list[Action]]  # of each row; empty if the cache is of no use to another call
     frequencies: int  # as `support.frequencies_at` names them
-    real: Tensor  # bool [rows, the prompts' slots]
+    attention_mask: Tensor  # bool [rows, the prompts' slots]
     ids: Tensor  # of those slots or the last of them, and later of the replies too
     first: int  # the slot of the first of the `ids`
 
     @classmethod
     def of(
-        cls, model: Model, requests: Sequence[Request], layers: Layers, real: Tensor, ids: Tensor
+        cls,
+        model: Model,
+        requests: Sequence[Request],
+        layers: Layers,
+        attention_mask: Tensor,
+        ids: Tensor,
     ) -> "Contents":
-        """A user's own schedule may have changed by the next call, so it equals no other."""
-        actions = [
-            [
-                (first, f"{how} in {layers.named}")
-                for first, how in x.actions(lambda _: uuid.uuid4())
-            ]
-            for x in requests
-        ]
-        frequencies = support.frequencies_at(model, int(real.sum(dim=1).max()))
-        return cls(actions, frequencies, real.cpu(), ids.cpu(), real.shape[1] - ids.shape[1])
+        own = (request.actions(outlasts_call=True) for request in requests)
+        actions = [[(first, f"{how} in {layers.named}") for first, how in row] for row in own]
+        frequencies = support.frequencies_at(model, int(attention_mask.sum(dim=1).max()))
+        return cls(
+            actions,
+            frequencies,
+            attention_mask.cpu(),
+            ids.cpu(),
+            attention_mask.shape[1] - ids.shape[1],
+        )
 
     def slots_alike(self, other: "Contents", held: int) -> int:
         """How many of the first `held` slots get the same keys and values under both."""
         if (len(self.actions), self.frequencies) != (len(other.actions), other.frequencies):
             return 0
         first = max(self.first, other.first)
-        limits = [held, *_first_unequal(self.real, other.real)]
+        limits = [held, *_first_unequal(self.attention_mask, other.attention_mask)]
         one, two = (x.ids[:, first - x.first :] for x in (self, other))
         limits += [first + x for x in _first_unequal(one, two)]
-        for ours, theirs, real in zip(self.actions, other.actions, self.real, strict=True):
+        for ours, theirs, attention_mask in zip(
+            self.actions, other.actions, self.attention_mask, strict=True
+        ):
             position = first_difference(ours, theirs)
-            limits += real.nonzero()[position : position + 1, 0].tolist()
+            limits += attention_mask.nonzero()[position : position + 1, 0].tolist()
         return min(limits)
 
 
@@ -77,7 +83,7 @@ def make_current(model: Model, options: dict[str, Any], contents: Contents) -> N
     plain = [list[Action]() for _ in contents.actions]
     unseen = replace(contents, actions=plain, frequencies=support.frequencies_at(model, held))
     kept, virtual = contents.slots_alike(note or unseen, held), models.virtual_tokens(model)
-    rows = len(contents.real) * _copies(model, options)
+    rows = len(contents.attention_mask) * _copies(model, options)
     keys = (x for layer in cache.layers if (x := getattr(layer, "keys", None)) is not None)
     has_other_rows = any(x.dim() > 1 and len(x) != rows for x in keys)
     # With drafts, the first pass of transformers reads all of its `input_ids`.
@@ -85,7 +91,9 @@ def make_current(model: Model, options: dict[str, Any], contents: Contents) -> N
         kept = 0
     is_whole = options.get("inputs_embeds") is not None or contents.first == virtual
     if is_whole:
-        kept = min(kept, contents.real.shape[1] - 1)  # the first logits need a token to come from
+        kept = min(
+            kept, contents.attention_mask.shape[1] - 1
+        )  # the first logits need a token to come from
     if (kept < held or has_other_rows) and is_whole and kept >= virtual:
         _shorten(cache, held, kept, has_other_rows)
     elif kept < held and note is not None:
@@ -104,7 +112,9 @@ def leave_note(model: Model, options: dict[str, Any], out: Any, contents: Conten
     if cache is None:
         return
     ids = getattr(out, "sequences", out).to("cpu", torch.long, copy=True)
-    longest = int(contents.real.sum(dim=1).max()) + ids.shape[1] - contents.ids.shape[1] - 1
+    longest = (
+        int(contents.attention_mask.sum(dim=1).max()) + ids.shape[1] - contents.ids.shape[1] - 1
+    )
     if (
         _copies(model, options) > 1
         or support.frequencies_at(model, longest) != contents.frequencies

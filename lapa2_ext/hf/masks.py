@@ -47,8 +47,10 @@ def mask(
     **options: Any,
 ) -> Tensor | None:
     """In the place of transformers' `sdpa_mask`."""
+    if isinstance(q_offset, Tensor) and q_offset.dim() == 2:  # the engine's: one for each row
+        mask_function, q_offset = _by_row(mask_function, q_offset[:, 0]), q_offset.new_zeros(())
     place = (q_offset, kv_offset, mask_function, attention_mask)
-    is_step = q_length <= 2  # a token, and perhaps its shadow
+    is_step = q_length <= 2  # a token, and perhaps its span-masked query
     if is_step and isinstance(q_offset, Tensor):  # to decide on a skip, the host would read it
         options["allow_is_causal_skip"] = False
     is_small = is_step or batch_size * q_length * kv_length <= BLOCK_ELEMENTS
@@ -78,6 +80,10 @@ def mask(
     lazy = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
     lazy.blocks = surveyed(blocks, batch_size, q_length)
     return lazy
+
+
+def _by_row(mask_function: Callable[..., Tensor], offsets: Tensor) -> Callable[..., Tensor]:
+    return lambda row, head, query, key: mask_function(row, head, query + offsets[row], key)
 
 
 def explicit_mask(*args: Any, **options: Any) -> Tensor | None:

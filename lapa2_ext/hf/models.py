@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from lapa2_ext.attention.metadata import Layers
+from lapa2_ext.attention.layers import Layers
 from lapa2_ext.control.schedules import stand_in_among
 
 if TYPE_CHECKING:

@@ -13,22 +13,18 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedTokenizerBase
 
 from lapa2_ext import overrides
-from lapa2_ext.attention.metadata import Layers
-from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
 from lapa2_ext.control.steering import Never, Steering
-from lapa2_ext.hf import call, kept_cache, loading, models, support
+from lapa2_ext.hf import call, loading, models, support
 from lapa2_ext.hf.context import CONTEXT
 from lapa2_ext.hf.head_files import HeadsFile, heads_for
 from lapa2_ext.hf.models import Model
-from lapa2_ext.hf.rotations import rotations_of
 from lapa2_ext.hf.view import original_of, view_of
 from lapa2_ext.prompts import guards
-from lapa2_ext.prompts.requests import RequestBuilder
+from lapa2_ext.prompts.requests import Request, RequestBuilder
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
-_Plan = tuple[call.GenerateCall, kept_cache.Contents]
 
 _in_a_block: weakref.WeakSet[Model] = weakref.WeakSet()
 
@@ -48,6 +44,8 @@ def steer(
     schedule: Schedule | None = None,
     anchor: bool | Sequence[bool] = False,
     anchor_alpha: float | None = None,
+    prefill: bool | None = None,
+    echo_guard: bool | None = None,
     layers: Iterable[int] | None = None,
 ) -> Iterator[None]:
     """Within this block, `model.generate` keeps its attention on parts of the prompt.
@@ -68,18 +66,11 @@ def steer(
         schedule: the rule for the spans that have none, if there is no alpha.
         anchor: boost the prompt as well: a chat's last user message, or what follows the spans.
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
+        prefill, echo_guard: replace these two arguments of every schedule.
         layers: the layers to bias, by number; by default, as the schedule has it.
     """
-    settings: dict[str, Any] = {
-        "spans": spans,
-        "boost": boost,
-        "guidance": guidance,
-        "never": never,
-    }
-    settings |= {"prefix": prefix, "alpha": alpha, "schedule": schedule}
-    settings |= {"anchor": anchor, "anchor_alpha": anchor_alpha}
-    model = models.without_compile(model)
-    generate = _steered_generate(model, tokenizer, heads=heads, layers=layers, **settings)
+    settings = {**locals(), "model": (model := models.without_compile(model))}
+    generate = _steered_generate(**settings)
     base = models.base_of(model)
     with contextlib.ExitStack() as undo:
         with overrides.lock:
@@ -145,39 +136,36 @@ def _checked(
     return settings | {"spans": ()}
 
 
-def _plan(
+def _requests(
     model: Model,
     tokenizer: PreTrainedTokenizerBase | None,
     settings: dict[str, Any],
-    layers: Layers,
+    prompts: tuple[Tensor, Tensor],
     options: dict[str, Any],
-) -> _Plan:
+) -> list[Request]:
     """For one call of `generate()`, to whose `options` it adds the guards."""
-    support.require_supported(model, options)
-    (ids, real), virtual = _prompts(model, options), models.virtual_tokens(model)
-    if not real.all() and real.shape[1] >= support.padded_slots(model):
+    (ids, attention_mask), virtual = prompts, models.virtual_tokens(model)
+    if not attention_mask.all() and attention_mask.shape[1] >= support.padded_slots(model):
         warnings.warn(
             f"padding changes the logits of {type(models.base_of(model)).__name__}, with or "
             "without steering; pass one prompt at a time, or use lapa2_ext.generate",
             stacklevel=3,
         )
     builder, requests = RequestBuilder(tokenizer, virtual), []
-    for row, steering in enumerate(rows := Steering.for_rows(len(real), **settings)):
+    for row, steering in enumerate(rows := Steering.for_rows(len(attention_mask), **settings)):
         if settings.get("prefix") is not None and steering.prefix is None:
             steering = steering.replace(spans=())
-        own = ids[row][real[row, real.shape[1] - ids.shape[1] :].to(ids.device)].tolist()
-        requests.append(builder.from_tokens(own, int(real[row].sum()), steering, f"row {row}"))
+        own = ids[row][
+            attention_mask[row, attention_mask.shape[1] - ids.shape[1] :].to(ids.device)
+        ].tolist()
+        requests.append(
+            builder.from_tokens(own, int(attention_mask[row].sum()), steering, f"row {row}")
+        )
     branches, banned = [[x] for x in requests], [x.never for x in rows]
     options |= guards.guarded(options, tokenizer, branches, banned, ids.shape[1])
     if all(x.is_chat for x in requests):
         options |= support.with_end_of_turn(model, tokenizer, options)
-    real = torch.nn.functional.pad(real, (virtual, 0), value=True).to(models.device_of(model))
-    if any(request.needs_rotations for request in requests):
-        layers = layers._replace(rotations=rotations_of(model))
-    table = SpanTable.of([request.spans for request in requests], real, layers)
-    contents = kept_cache.Contents.of(model, requests, layers, real, ids)
-    kept_cache.make_current(model, options, contents)
-    return call.GenerateCall(model, table, ids.shape[1], options), contents
+    return requests
 
 
 def _steered_generate(
@@ -190,21 +178,30 @@ def _steered_generate(
     """It needs nothing from a block, so a thread that outlives the block stays steered."""
     support.require_steerable(model)
     settings = _checked(model, tokenizer, settings | {"heads": heads_for(model, heads)})
-    plan = functools.partial(_plan, model, tokenizer, settings, models.chosen_layers(model, layers))
+    chosen = models.chosen_layers(model, layers)
 
     @functools.wraps(overrides.unpatched(model, "generate"))
     def generate(*args: Any, **kwargs: Any) -> Any:
         positional = dict(zip(_POSITIONAL, args, strict=False))
         options, stock = positional | kwargs, overrides.unpatched(model, "generate")
-        with call.ending_on_error(options.get("streamer")), support.taking_turns(model):
-            # A call from within a call is the model drafting for itself, and gets no bias.
-            own, contents = (None, None) if call.is_running(model) else plan(options)
-            with call.running(model, own):
-                named = {name: options[name] for name in options if name not in positional}
-                out = stock(*(options[name] for name in positional), **kwargs | named)
-            if contents is not None:
-                kept_cache.leave_note(model, options, out, contents)
-            return out
+
+        def run() -> Any:
+            named = {name: options[name] for name in options if name not in positional}
+            return stock(*(options[name] for name in positional), **named)
+
+        # A call from within a call is the model drafting for itself, and gets no bias.
+        is_draft = call.is_running(model)
+        with (
+            call.ending_on_error(options.get("streamer")),
+            support.taking_turns(model),
+            call.running(model, None),
+        ):
+            if is_draft:
+                return run()
+            support.require_supported(model, options)
+            prompts = _prompts(model, options)
+            requests = _requests(model, tokenizer, settings, prompts, options)
+            return call.run_stock(model, requests, chosen, prompts, options, run)
 
     return generate
 

@@ -94,8 +94,8 @@ def with_end_of_turn(
     return {"eos_token_id": [*ends, token]} if ends or token == tokenizer.eos_token_id else {}
 
 
-def obstacle(model: Model) -> str | None:
-    """Why a ModelRunner cannot drive this model, or None if it can."""
+def unsupported_reason(model: Model) -> str | None:
+    """Why the engine cannot drive this model, or None if it can."""
     base, config = models.base_of(model), models.text_config(model)
     name, adapter = type(base).__name__, getattr(model, "active_peft_config", None)
     if not (_uses_attention_interface(base) and base.is_backend_compatible()):
@@ -115,12 +115,12 @@ def obstacle(model: Model) -> str | None:
 
 
 def require_guidable(model: Model) -> None:
-    """A shadow needs what a ModelRunner does: a pass that depends on keys and values alone."""
-    if reason := obstacle(model):
+    """Like the engine, guidance needs a pass that depends on keys and values alone."""
+    if reason := unsupported_reason(model):
         raise ValueError(f"guidance cannot run, because {reason}")
 
 
-def length_obstacle(model: Model, slots: int) -> str | None:
+def unsupported_length(model: Model, slots: int) -> str | None:
     """LongRoPE changes every key's rotation at one length, and Phi-3 then rebuilds its cache.
     Moshi's window is in its cache alone, and ours keeps all keys."""
     if slots > (switch := _rope_switch(model)):

@@ -2,6 +2,8 @@
 
 import warnings
 
+from torch import Tensor
+
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.hf.models import Model, attention_layers, text_config
 
@@ -20,25 +22,29 @@ def layer_windows(model: Model) -> dict[int, int | None]:
     return {i: window if slides(kind) else None for i, kind in attention_layers(model).items()}
 
 
-class Fading:
-    def __init__(self, model: Model, table: SpanTable) -> None:
+class WindowWarning:
+    def __init__(self, model: Model) -> None:
+        self._windows = layer_windows(model)
+        self._is_due = any(self._windows.values())
+
+    def check(self, table: SpanTable, kv_len: Tensor) -> None:
+        """It warns once. `kv_len` counts each row's slots so far."""
+        if not self._is_due:
+            return
         steered = [
             window
-            for layer, window in layer_windows(model).items()
+            for layer, window in self._windows.items()
             if table.layers.include(layer)
             and any(x.acts_at(*table.layers.place_of(layer)) for x in table.schedules)
         ]
-        self._slot: int | None = None
-        if steered and None not in steered:
-            stops = table.slots[..., 1]
-            self._slot = int(stops[stops > 0].min()) + max(filter(None, steered))
-
-    def warn_once(self, end: int) -> None:
-        """`end` counts the slots so far."""
-        if self._slot is not None and end >= self._slot:
-            self._slot = None
+        if not steered or None in steered:
+            return
+        stops = table.slots[..., 1]
+        ends = stops + max(filter(None, steered))
+        if len(passed := ends[(stops > 0) & (kv_len[:, None] >= ends)]):
+            self._is_due = False
             warnings.warn(
-                f"from token {end} on, a span lies outside the sliding window of every steered "
-                "layer, so its bias has no effect",
+                f"from token {int(passed.min())} on, a span lies outside the sliding window of "
+                "every steered layer, so its bias has no effect",
                 stacklevel=2,
             )

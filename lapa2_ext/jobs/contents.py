@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from lapa2_ext.cocon.engine import ContentSteering, contents_and_taus
 from lapa2_ext.control.steering import OFF
 from lapa2_ext.jobs import recorded
 from lapa2_ext.jobs.cells import given
 from lapa2_ext.jobs.rows import InputRow, RowFlags
 from lapa2_ext.records.results import Line
 from lapa2_ext.records.source import Record, blaming
+from lapa2_ext.related.cocon.engine import ContentSteering, contents_and_taus
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class ContentFlags(RowFlags):
             **vars(row.steering),
             contents=contents,
             taus=taus,
-            content_schedule=OFF if alpha == 0 else row.steering.schedule_for(is_rule=False),
+            content_schedule=OFF if alpha == 0 else row.steering.schedule_of_prefix,
         )
         shown: Line = {"cocon": str(self.path), "content": [*contents], "tau": [*taus]}
         shown |= {"content_alpha": alpha, "content_schedule": schedule if alpha is None else None}

@@ -1,15 +1,18 @@
 """The long run of `lapa2 generate`."""
 
+import collections
 import dataclasses
 import itertools
 import json
 import secrets
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from torch import Tensor
 
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.engine.engine import Engine
+from lapa2_ext.engine.sequence import RequestGroup
 from lapa2_ext.hf import origins
 from lapa2_ext.jobs import recorded
 from lapa2_ext.jobs.long_run import LongRun
@@ -27,10 +30,11 @@ class Generation(LongRun[InputRow]):
         records: Iterable[Record],
         flags: RowFlags,
         settings: Line,
+        resumed: Path | None = None,
     ) -> None:
         sampling = {name: engine.setting(name) for name in _RECORDED_OPTIONS}
         settings = settings | {"greedy": not engine.setting("do_sample")} | sampling
-        super().__init__(lambda: map(self._flags.row, records), settings)
+        super().__init__(lambda: map(self._flags.row, records), settings, resumed)
         self._engine, self._flags = engine, flags
 
     def check_with(self, prefixes: Iterable[object], weights: Iterable[Tensor]) -> None:
@@ -45,7 +49,7 @@ class Generation(LongRun[InputRow]):
         )
 
     def blank(self, row: InputRow) -> list[Line]:
-        return row.lines(row.prepare(self._engine), [""] * self._engine.samples, self.settings)
+        return row.blank_lines(row.prepare(self._engine), self._engine.samples, self.settings)
 
     def identity(self, row: InputRow) -> bytes:
         return row.identity()
@@ -63,9 +67,14 @@ class Generation(LongRun[InputRow]):
             self.settings["seed"] = recalled["seed"]
         self._flags = dataclasses.replace(self._flags, earlier=recalled["schedule"])
 
-    def results(self, rows: list[InputRow], first: int) -> Iterator[Line]:
-        groups = [row.prepare(self._engine) for row in rows]
-        results = iter(self._engine.run(groups, first, self.settings["seed"]))
-        for row, group in zip(rows, groups, strict=True):
-            texts = [next(results).text for _ in range(self._engine.samples)]
-            yield from row.lines(group, texts, self.settings)
+    def results(self, rows: Iterator[InputRow], first: int, size: int) -> Iterator[list[Line]]:
+        started, samples = collections.deque[list[Line]](), self._engine.samples
+
+        def start(row: InputRow) -> RequestGroup:
+            group = row.prepare(self._engine)
+            started.append(row.blank_lines(group, samples, self.settings))
+            return group
+
+        results = self._engine.run(map(start, rows), first, self.settings["seed"])
+        while own := [*itertools.islice(results, samples)]:
+            yield [*map(self.filled, started.popleft(), own)]

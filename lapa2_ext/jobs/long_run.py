@@ -5,16 +5,17 @@ import hashlib
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from lapa2_ext.engine.result import Result
 from lapa2_ext.jobs import processes, recorded
 from lapa2_ext.records.results import Line
-from lapa2_ext.records.writer import DIGEST, Writer
+from lapa2_ext.records.writer import DIGEST, FINISH_REASON, Writer, lacks_field
 
 T = TypeVar("T")
 
@@ -22,8 +23,13 @@ T = TypeVar("T")
 class LongRun(ABC, Generic[T]):
     """`rows` reads the input anew. `settings` is what every line records."""
 
-    def __init__(self, rows: Callable[[], Iterator[T]], settings: Line) -> None:
+    def __init__(
+        self, rows: Callable[[], Iterator[T]], settings: Line, resumed: Path | None = None
+    ) -> None:
+        """A job that began without the field `finish_reason` goes on without it."""
         self._rows, self.settings = rows, settings
+        if processes.gather(resumed is None or not lacks_field(resumed, FINISH_REASON))[0]:
+            self.settings = {FINISH_REASON: None} | settings
         self._columns: Line = {}
         self._count = self._lines = 0
 
@@ -36,8 +42,12 @@ class LongRun(ABC, Generic[T]):
         """The same for a row in any format of file."""
 
     @abstractmethod
-    def results(self, rows: list[T], first: int) -> Iterable[Line]:
-        """`first` is the first row's number in the job."""
+    def results(self, rows: Iterator[T], first: int, size: int) -> Iterator[list[Line]]:
+        """Each row's lines. `first` is the first row's number, and `size` rows run at a time."""
+
+    def filled(self, blank: Line, result: Result) -> Line:
+        reason = {FINISH_REASON: result.finish_reason} if FINISH_REASON in self.settings else {}
+        return blank | {"text": result.text} | reason
 
     def recall(self, stored: Iterator[Line]) -> Line:
         """What `settle` needs, from the lines of an earlier run. Only the first process has any."""
@@ -83,13 +93,16 @@ class LongRun(ABC, Generic[T]):
                     bar.advance(task, len(lines))
 
     def _rounds(self, done: int, size: int) -> Iterator[list[Line]]:
-        """In each, every process takes an equal part of the next rows."""
+        """Several processes each take an equal part of the next rows. One alone runs on."""
         rows, count = itertools.islice(self._rows(), done, None), processes.count()
+        results = self.results(rows, done, size) if count == 1 else iter(())
+        while finished := [*itertools.islice(results, size)]:
+            yield [*itertools.chain(*finished)]
         while taken := [*itertools.islice(rows, size * count)]:
             part = -(-len(taken) // count)
             first = part * processes.rank()
             own = taken[first : first + part]
-            lines = [*self.results(own, done + first)] if own else []
+            lines = [*itertools.chain(*self.results(iter(own), done + first, size))]
             yield [*itertools.chain(*processes.gather(lines))]
             done += len(taken)
 

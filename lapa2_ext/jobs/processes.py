@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # A batch may take hours. A process that dies closes its connections, which is noticed at once.
-_PATIENCE = datetime.timedelta(days=1)
+_TIMEOUT = datetime.timedelta(days=1)
 
 
 def rank() -> int:
@@ -29,7 +29,7 @@ def joined(device: str) -> Iterator[str]:
     import torch
     from accelerate import PartialState
 
-    state = PartialState(cpu=True, timeout=_PATIENCE)  # only texts travel
+    state = PartialState(cpu=True, timeout=_TIMEOUT)  # only texts travel
     if device in ("auto", "cuda") and torch.cuda.is_available():
         device = f"cuda:{state.local_process_index % torch.cuda.device_count()}"
     try:

@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from lapa2_ext.control.schedules import Schedule, schedule_from
+from lapa2_ext.control.messages import Messages
+from lapa2_ext.control.schedules import RuleBias, RuleGain, Schedule, schedule_from
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.records.results import Line
 
@@ -50,7 +51,7 @@ def recall(stored: Iterable[Line]) -> Line | None:
     return recorded
 
 
-def resumed(steering: Steering, is_rule: bool, recorded: Line) -> Steering | None:
+def resumed(steering: Steering, prompt: str | Messages, recorded: Line) -> Steering | None:
     """Under the recorded schedule; or None if that is not this row's, or a flag contradicts it."""
     stored = schedule_from(without_marks(recorded))
     if HEADS in recorded and steering.heads is None:
@@ -61,10 +62,10 @@ def resumed(steering: Steering, is_rule: bool, recorded: Line) -> Steering | Non
     if recorded.get(BY_DEFAULT):
         steering = steering.replace(rule_default=stored) if _is_for_rules(stored) else steering
     elif steering.heads is None:
-        named: Any = steering.schedule_for(is_rule) if steering.names_schedule else stored
+        named: Any = steering.schedule_of(prompt) if steering.names_schedule else stored
         if dataclasses.replace(named, echo_guard=stored.echo_guard) == stored:
             steering = steering.under(stored)
-    return steering if steering.schedule_for(is_rule) == stored else None
+    return steering if steering.schedule_of(prompt) == stored else None
 
 
 def _read(cell: Any) -> tuple[Line, Schedule]:
@@ -77,4 +78,4 @@ def _read(cell: Any) -> tuple[Line, Schedule]:
 
 
 def _is_for_rules(schedule: Schedule) -> bool:
-    return schedule.has_gain or schedule.takes_heads
+    return isinstance(schedule, RuleGain | RuleBias)

@@ -8,7 +8,8 @@ from typing import Any
 from lapa2_ext.control.messages import Messages, last_question, systems_of, with_texts
 from lapa2_ext.control.schedules import Constant, ShareFloor, schedule_to_json
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.engine.engine import Engine, RequestGroup
+from lapa2_ext.engine.engine import Engine
+from lapa2_ext.engine.sequence import RequestGroup
 from lapa2_ext.hf.head_files import load_heads
 from lapa2_ext.jobs import cells, recorded
 from lapa2_ext.jobs.method_flags import MethodFlags
@@ -58,14 +59,16 @@ class InputRow:
         own = [self.shown[name] for name in ("spans", "boost") if name in self.shown]
         return json.dumps([*parts, passed_values(self.passed), *own], sort_keys=True).encode()
 
-    def lines(self, group: RequestGroup, texts: list[str], settings: Line) -> list[Line]:
-        unboosted: Line = {} if group.boosted else {"alpha": 0.0, "schedule": None}
+    def blank_lines(self, group: RequestGroup, samples: int, settings: Line) -> list[Line]:
+        unboosted: Line = (
+            {} if any(x.spans for x in group.requests) else {"alpha": 0.0, "schedule": None}
+        )
         shown = self.shown | unboosted | settings
         calibrations = (x.calibration for request in group.requests for x in request.spans)
         if calibration := next(filter(None, calibrations), None):
             shown["schedule"] = shown["schedule"] | {recorded.HEADS: calibration[0].digest}
         prompt = last_question(self.prompt)
-        own = ({"prompt": prompt, "text": text, "sample": n} for n, text in enumerate(texts))
+        own = ({"prompt": prompt, "text": "", "sample": n} for n in range(samples))
         return [with_input_fields(line | shown, self.passed) for line in own]
 
 
@@ -95,21 +98,22 @@ class RowFlags:
                 method=method.built, chat=bool(method.system), **changes
             )
 
-        is_rule, alpha = steering.has_rule(prompt), steering.alpha
-        schedule = schedule_to_json(steering.schedule_for(is_rule))
+        schedule = schedule_to_json(steering.schedule_of(prompt))
         if "schedule" in own:
             schedule[recorded.OWN] = True
         elif not steering.names_schedule and (self.has_rules or steering.heads):
             schedule[recorded.BY_DEFAULT] = True
         if (earlier := None if has_schedule else self.earlier) is not None and (
-            resumed := recorded.resumed(steering, is_rule, earlier)
+            resumed := recorded.resumed(steering, prompt, earlier)
         ):
             steering, schedule = (
                 resumed,
                 recorded.without_marks(earlier, [recorded.HEADS, recorded.REVISION]),
             )
         schedule = recorded.with_revision(schedule)
-        alpha = None if schedule["echo_guard"] else alpha  # only a schedule records a guard
+        alpha = (
+            None if schedule["echo_guard"] else steering.alpha
+        )  # only a schedule records a guard
 
         anchor, given = steering.anchor_strength, steering.to_json()
         shown = method.fields() | {"alpha": alpha, "schedule": schedule if alpha is None else None}

@@ -1,7 +1,9 @@
 """The long run of `lapa2 summarize`."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from transformers import PreTrainedModel
 
@@ -9,7 +11,7 @@ from lapa2_ext.hf import origins
 from lapa2_ext.jobs.long_run import LongRun
 from lapa2_ext.records.results import Line, passed_values, with_input_fields
 from lapa2_ext.records.source import Record, blaming
-from lapa2_ext.summarization.engine import SummaryEngine
+from lapa2_ext.related.summarization.engine import SummaryEngine
 
 
 class Summaries(LongRun[Record]):
@@ -18,8 +20,9 @@ class Summaries(LongRun[Record]):
         engine: SummaryEngine,
         rows: Callable[[], Iterator[Record]],
         settings: Line,
+        resumed: Path | None = None,
     ) -> None:
-        super().__init__(rows, settings)
+        super().__init__(rows, settings, resumed)
         self._engine = engine
 
     def check_with(self, model: PreTrainedModel) -> None:
@@ -35,7 +38,8 @@ class Summaries(LongRun[Record]):
     def identity(self, row: Record) -> bytes:
         return json.dumps(passed_values(row.fields)).encode()
 
-    def results(self, rows: list[Record], first: int) -> Iterator[Line]:
-        articles, lengths = ([x.fields[name] for x in rows] for name in ("article", "length"))
-        for row, result in zip(rows, self._engine.run(articles, lengths), strict=True):
-            yield self.blank(row)[0] | {"text": result.text}
+    def results(self, rows: Iterator[Record], first: int, size: int) -> Iterator[list[Line]]:
+        while own := [*itertools.islice(rows, size)]:
+            articles, lengths = ([x.fields[name] for x in own] for name in ("article", "length"))
+            for row, result in zip(own, self._engine.run(articles, lengths), strict=True):
+                yield [self.filled(self.blank(row)[0], result)]

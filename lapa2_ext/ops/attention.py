@@ -87,7 +87,7 @@ def biased_attention(  # type: ignore[misc]  # the overloads abridge the options
         k_scale=_as_tensor(k_scale, q),
         v_scale=_as_tensor(v_scale, q),
     )
-    out, share = attend(x)
+    out, share = call_op(x)
     return (out, share) if return_share else out
 
 
@@ -97,7 +97,7 @@ def _as_tensor(scale: Tensor | float | None, q: Tensor) -> Tensor | None:
     return q.new_full((), scale, dtype=torch.float32)
 
 
-def attend(x: Inputs) -> tuple[Tensor, Tensor]:
+def call_op(x: Inputs) -> tuple[Tensor, Tensor]:
     """The output and the shares. Without `return_share`, the shares have no columns."""
     if _is_watched(x):
         result: tuple[Tensor, Tensor] = _op(*x)

@@ -25,9 +25,9 @@ def choose(x: Inputs) -> Backend:
         raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {x.backend!r}")
     backend: Backend
     if x.backend == "triton":
-        backend, reason = triton_backend.attend, triton_backend.obstacle(x)
+        backend, reason = triton_backend.attend, triton_backend.unsupported_reason(x)
     elif x.q.device.type == x.backend:
-        backend, reason = kernels.attend, kernels.obstacle(x)
+        backend, reason = kernels.attend, kernels.unsupported_reason(x)
     else:
         reason = f"the tensors are on {x.q.device}"
     if reason is not None:
@@ -60,7 +60,7 @@ def kernel_for(x: Inputs) -> ModuleType | str:
     reasons: list[str] = []
     is_notable = False
     for backend in candidates(x.q.device, x.is_decode):
-        reason = backend.obstacle(x)
+        reason = backend.unsupported_reason(x)
         if reason is None:
             if (reason := self_check.failure(backend, x.q.device, self_check.Form.of(x))) is None:
                 if is_notable:

@@ -83,6 +83,7 @@ class LayerTensors(NamedTuple):
 # The compiled kernels are built for decoding: they read the cache again for every few queries.
 MAX_DECODE_QUERIES = 16
 FLOAT8 = torch.float8_e4m3fn
+KERNEL_SPANS = 8  # the most in a row that every kernel takes
 BLOCK_MULTIPLE = 16  # the kernels read so many keys from one address
 LONG_SPLIT_KEYS = 4096  # a row gets a further split for each so many keys; see plan.h
 GATE_EPSILON = 1e-6  # under the root of the mean square

@@ -46,7 +46,7 @@ def device_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def obstacle(x: Inputs) -> str | None:
+def unsupported_reason(x: Inputs) -> str | None:
     """Why the kernel cannot take these inputs, or None if it can."""
     if reason := device_obstacle(x.q.device):
         return reason

@@ -4,7 +4,7 @@ Each span becomes one more column of the heads: its bias in q, and in k and v a 
 it holds. Stock flash attention then adds the bias to the logits, and returns the span's share of
 the attention as a column of its output. A mask is evaluated one block of queries at a time.
 
-Flash attention has no place for a gain or a second query, so the queries that have those get
+Flash attention has no place for a gain or a `span_q`, so the queries that have those get
 explicit weights, also a block at a time.
 """
 
@@ -61,7 +61,7 @@ class Gains(NamedTuple):
         )
 
 
-def attend(
+def prefill_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -120,7 +120,7 @@ def _with_gains(
     )
     if not first:
         return last
-    earlier = attend(
+    earlier = prefill_attention(
         q[:, :, :first],
         k,
         v,
@@ -159,15 +159,15 @@ def attend_inputs(x: Inputs) -> tuple[Tensor, Tensor]:
         span_q = SpanQuery.of(x.span_q, x.span_q_mask, inside)
         gains = Gains(gain.expand(-1, -1, queries, -1), span_q)
     with pytorch.without_autocast(x.q.device):
-        out, share, _ = attend(
+        out, share, _ = prefill_attention(
             *(x.q.to(dtype), k, v, inside, bias.expand(-1, -1, queries, -1)),
             None if unmasked else of_block(mask, live),
             Options(x.scale, x.softcap, x.sinks),
             gains=gains,
         )
     # Flash attention has a finite bias for -inf, so it attends to hidden keys if it sees no others.
-    is_blind = (share * bias.isneginf()).sum(dim=3, keepdim=True) > 0.5
-    out, share = (part.masked_fill(is_blind, 0) for part in (out, share))
+    sees_none = (share * bias.isneginf()).sum(dim=3, keepdim=True) > 0.5
+    out, share = (part.masked_fill(sees_none, 0) for part in (out, share))
     return out.to(x.q.dtype).contiguous(), share[..., : None if x.return_share else 0].contiguous()
 
 

@@ -100,8 +100,8 @@ def attention_weights(
     if sinks is not None:
         sink = sinks.to(logits.dtype)[:, None, None].expand(*logits.shape[:3], 1)
         logits = torch.cat([logits, sink], dim=-1)
-    blind = logits.isneginf().all(dim=-1, keepdim=True)
-    weights = logits.masked_fill(blind, 0).softmax(dim=-1).masked_fill(blind, 0)
+    masked_logits = logits.isneginf().all(dim=-1, keepdim=True)
+    weights = logits.masked_fill(masked_logits, 0).softmax(dim=-1).masked_fill(masked_logits, 0)
     return weights[..., : k.shape[2]]
 
 

@@ -58,7 +58,7 @@ def device_obstacle(device: torch.device) -> str | None:
     return f"the tensors are on {device}; on a CPU, set TRITON_INTERPRET=1 before importing torch"
 
 
-def obstacle(x: Inputs) -> str | None:
+def unsupported_reason(x: Inputs) -> str | None:
     """Why the kernel cannot take these inputs, or None if it can."""
     if reason := device_obstacle(x.q.device):
         return reason

@@ -102,6 +102,9 @@ class Ban:
             count *= 4
 
 
+_ban = functools.lru_cache(maxsize=16)(Ban)  # each prompt that joins a batch asks for its own
+
+
 class NeverGuard:
     def __init__(
         self,
@@ -112,8 +115,7 @@ class NeverGuard:
         """`rows` has each row's texts, and `starts` the slot at which its reply starts. It keeps no
         state, so beams and drafts need no care."""
         vocabulary = vocabulary_of(tokenizer)
-        bans = {texts: Ban(vocabulary, texts) for texts in {*map(tuple, rows)}}
-        self._bans, self._starts = [bans[*texts] for texts in rows], starts
+        self._bans, self._starts = [_ban(vocabulary, (*texts,)) for texts in rows], starts
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         first, copies, scores = min(self._starts), len(ids) // len(self._bans), scores.clone()

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import itertools
 import sys
+import uuid
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,8 @@ from lapa2_ext.control.messages import (
     with_examples,
     words_of,
 )
-from lapa2_ext.control.schedules import Schedule
+from lapa2_ext.control.rule_gain import Turns
+from lapa2_ext.control.schedules import is_built_in
 from lapa2_ext.control.soft import Prefix, SoftPrefix
 from lapa2_ext.control.spans import MAX_SPANS, Span, TokenSpan
 from lapa2_ext.control.steering import Steering
@@ -36,6 +38,7 @@ Action = tuple[int, str]
 
 
 def first_difference(ours: Sequence[Action], theirs: Sequence[Action]) -> int:
+    """The first position that two rows steer differently, or a number beyond both."""
     one, other = Counter(ours), Counter(theirs)
     return min((first for first, _ in (one - other) + (other - one)), default=sys.maxsize)
 
@@ -52,19 +55,13 @@ class Request:
     is_chat: bool = False
     begun: int = 0  # the last tokens that are a message which the reply goes on with
 
-    @property
-    def needs_rotations(self) -> bool:
-        return any(span.gain and span.gain.shift for span in self.spans)
-
-    def steered_alike(self, other: "Request") -> int:
-        """How many first positions the two steer alike, or a number beyond both if all."""
-        return first_difference(self.actions(), other.actions())
-
-    def actions(self, own_schedule: Callable[[Schedule], object] = id) -> list[Action]:
-        """`own_schedule` names a schedule that is not built in."""
-        found = []
-        for span in self.spans:
-            schedule = span.schedule if span.schedule.is_built_in else own_schedule(span.schedule)
+    def actions(self, outlasts_call: bool = False) -> list[Action]:
+        """After its call, a user's own schedule may have changed, and so equals no other."""
+        found = [(self.soft[0], f"soft prefix {id(self.soft[1])}")] if self.soft else []
+        for span in (span for span in self.spans if span.boost):
+            schedule: object = span.schedule
+            if not is_built_in(span.schedule):
+                schedule = uuid.uuid4() if outlasts_call else id(schedule)
             heads = span.calibration and (span.calibration[0].digest, span.calibration[1])
             action = schedule, span.positions, span.boost, heads, span.gain
             found.append((span.first_steered(self.length), repr(action)))
@@ -132,10 +129,8 @@ class RequestBuilder:
                 "finding a text needs the tokenizer, as in steer(model, tokenizer, ...), and "
                 "input_ids; in inputs_embeds, give positions"
             )
-        by_rule = any(
-            x.schedule.has_gain or x.schedule.takes_heads for x in steering.targets().named
-        )
-        by_rule = by_rule and bool(ids) and self._tokenizer is not None
+        gains = (x.schedule.gain_for(_NOWHERE, Turns(length)) for x in steering.targets().named)
+        by_rule = (steering.heads or any(gains)) and ids and self._tokenizer is not None
         if (by_system or by_words or by_rule) and self._tokenizer.chat_template:
             _read_messages(self._tokenizer, locator, spans)
             locator.documents = None if reads(self._tokenizer, "documents", {}) else []

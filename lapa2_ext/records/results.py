@@ -63,6 +63,13 @@ class JsonLines:
             raise ValueError("not an object")
         return line
 
+    def names(self, first_line: bytes) -> list[str]:
+        """Those of a file's fields; none if that line is damaged."""
+        try:
+            return [*self.decode(first_line)]
+        except ValueError:
+            return []
+
     def split(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         """The whole results among a file's lines."""
         return (line for line in lines if line.endswith(b"\n"))
@@ -89,6 +96,9 @@ class Table:
         csv.field_size_limit(max(csv.field_size_limit(), len(data)))
         cells = next(csv.reader(io.StringIO(data.decode(), newline=""), delimiter=self._delimiter))
         return dict(zip(self._columns, cells, strict=True))
+
+    def names(self, first_line: bytes) -> list[str]:
+        return first_line.decode(errors="replace").rstrip().split(self._delimiter)
 
     def split(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         row, quotes = [], 0

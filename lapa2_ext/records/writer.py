@@ -13,6 +13,17 @@ from typing import BinaryIO
 from lapa2_ext.records.results import Line, layout_for
 
 DIGEST = "job_digest"  # the field that stands for all that a line does not show of its job
+FINISH_REASON = "finish_reason"
+
+
+def lacks_field(path: Path, name: str) -> bool:
+    """Whether the file has results, and none with this field of ours. An input's field of the same
+    name would stand after the version."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        names = layout_for(path, ()).names(file.readline())
+    return "format_version" in names and name not in names[: names.index("format_version")]
 
 
 class Writer(contextlib.AbstractContextManager["Writer"]):
@@ -99,7 +110,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                     raise self._refusal("it does not begin like the results of this input")
 
     def _require_same(self, stored: Line, line: Line, row: int) -> None:
-        for name in [name for name in (*line, *stored) if name not in ("text", DIGEST)]:
+        for name in [
+            name for name in (*line, *stored) if name not in ("text", FINISH_REASON, DIGEST)
+        ]:
             if repr(old := stored.get(name)) != repr(new := line.get(name)):  # NaN is not itself
                 raise self._refusal(
                     f"its row {row} has the {name} {reprlib.repr(old)}, "

@@ -13,8 +13,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
-from lapa2_ext.attention.metadata import Layers
-from lapa2_ext.control.schedules import carries_tone
+from lapa2_ext.attention.layers import Layers
 from lapa2_ext.ops import backends, triton_backend
 from lapa2_ext.ops.inputs import FLOAT8, MAX_DECODE_QUERIES
 from lapa2_ext.serving import checkpoints, plugin
@@ -79,18 +78,18 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
 
 def _layers_of(names: list[str], config: Any, device: torch.device) -> dict[str, Layer]:
-    depths = Layers(config.model_config.hf_text_config.num_hidden_layers)
+    count = config.model_config.hf_text_config.num_hidden_layers
     heads, rotations, layers = checkpoints.heads_of(config), rotations_of(config, device), {}
     for name in names:
         index, weights = extract_layer_index(name), None
         module = config.compilation_config.static_forward_context[name]
         if heads is not None:
             weights = heads.weights[index].split(module.num_heads)[get_tensor_model_parallel_rank()]
+            weights = weights.to(device).contiguous()
+        rotation = {index: rotations[name]} if name in rotations else {}
         layers[name] = Layer(
             module.num_heads,
-            rotations.get(name) if depths.shifts(index) else None,
-            carries_tone(*depths.place_of(index)),
-            None if weights is None else weights.to(device).contiguous(),
+            Layers(count, rotations=rotation).steering_of(index, weights),
             module.impl.scale,
             module.impl.logits_soft_cap or None,
             module.impl.sliding_window[0] + 1 or None,
@@ -121,10 +120,13 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
         if not kv_cache.is_cpu:
             super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
         elif kv_cache.numel():  # where vLLM's kernel would run in Triton's interpreter
-            real, size = slot_mapping >= 0, kv_cache.shape[2]
+            is_token, size = slot_mapping >= 0, kv_cache.shape[2]
             if self.is_float8:
                 key, value = key / layer._k_scale, value / layer._v_scale
-            both, slots = torch.cat([key, value], dim=2)[: len(real)][real], slot_mapping[real]
+            both, slots = (
+                torch.cat([key, value], dim=2)[: len(is_token)][is_token],
+                slot_mapping[is_token],
+            )
             if self.is_float8:
                 most = torch.finfo(FLOAT8).max
                 both = both.clamp(-most, most).to(FLOAT8).view(kv_cache.dtype)
@@ -146,7 +148,7 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
                 self.probed.append(query.clone())
             return output.zero_()
         k, v = (kv_cache.view(FLOAT8) if self.is_float8 else kv_cache).chunk(2, dim=3)
-        attn_metadata.step.attend(query, k, v, output, attn_metadata.layers[layer.layer_name])
+        attn_metadata.step.run_layer(query, k, v, output, attn_metadata.layers[layer.layer_name])
         return output
 
 

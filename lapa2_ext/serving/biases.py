@@ -8,8 +8,9 @@ import numpy as np
 
 from lapa2_ext.attention.formula import Column, row_of
 from lapa2_ext.control.spans import TokenSpan
+from lapa2_ext.ops.inputs import KERNEL_SPANS
 
-MAX_SPANS = 8  # the kernels' limit
+MAX_SPANS = KERNEL_SPANS
 MAX_FLOORS = 2  # each costs a captured step a pass, whether a request uses it or not
 _LARGEST = 1e9  # of any number, so that no product of them overflows
 

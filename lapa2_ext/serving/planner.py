@@ -30,13 +30,13 @@ class Planner:
     def __init__(
         self,
         most_requests: int,
-        most_queries: int,
+        max_query_len: int,
         has_heads: bool,
         captures: bool,
         device: torch.device,
     ) -> None:
-        """`most_queries` is that of a request that decodes: its token and its drafts."""
-        self._most_queries, self._has_heads, self._buffers = most_queries, has_heads, {}
+        """`max_query_len` is that of a request that decodes: its token and its drafts."""
+        self._max_query_len, self._has_heads, self._buffers = max_query_len, has_heads, {}
         if captures:
             shapes = {
                 "bias": (MAX_SPANS,),
@@ -47,7 +47,9 @@ class Planner:
                 "gate_gains": (len(Role), MAX_SPANS),
             }
             self._buffers = {
-                x: torch.zeros(most_requests * most_queries, *y, device=device, dtype=torch.float32)
+                x: torch.zeros(
+                    most_requests * max_query_len, *y, device=device, dtype=torch.float32
+                )
                 for x, y in shapes.items()
             }
             self._buffers["spans"] = torch.zeros(
@@ -59,7 +61,7 @@ class Planner:
         self,
         rows: biases.Rows,
         starts: np.ndarray[Any, Any],
-        most_queries: int,
+        max_query_len: int,
         positions: Tensor,
         query_start: Tensor,
         kv_len: Tensor,
@@ -68,12 +70,12 @@ class Planner:
         """`rows` are the requests' spans, [requests, MAX_SPANS, columns], and `starts` is
         the host's copy of `query_start`. A padded batch ends in requests with no query or key."""
         requests, tokens = len(rows), len(positions)
-        only_decodes = most_queries <= self._most_queries and tokens == requests * most_queries
+        only_decodes = max_query_len <= self._max_query_len and tokens == requests * max_query_len
         # vLLM puts the requests that decode first.
         counts = np.diff(starts)
-        queries = most_queries if only_decodes else int(counts[0])
+        queries = max_query_len if only_decodes else int(counts[0])
         decoding = requests if only_decodes else int(np.cumprod(counts == queries).sum())
-        decoding *= 0 < queries <= self._most_queries
+        decoding *= 0 < queries <= self._max_query_len
 
         stays = only_decodes and bool(self._buffers)
         used = MAX_SPANS if stays else rows[..., Column.STOP].any(axis=0).sum()
@@ -118,15 +120,15 @@ class Planner:
         serve. `k` and `v` need only one block."""
         table = torch.zeros(2, -(-_WARM_UP_KEYS // k.shape[2]), dtype=torch.int32)
         forms = [(0, 0, 0), *itertools.product(_SPAN_COUNTS[1:], (0, 1), (0, 1))]
-        for (n, floor, shift), drafts in itertools.product(forms, range(self._most_queries)):
+        for (n, floor, shift), drafts in itertools.product(forms, range(self._max_query_len)):
             rows = np.zeros((2, MAX_SPANS, len(Column)), np.float32)
             rows[:, :n, [Column.STOP, Column.FLOOR, Column.SHIFT]] = 1, floor, shift
-            counts = np.array([1 + drafts, 1 + self._most_queries], np.int32)
+            counts = np.array([1 + drafts, 1 + self._max_query_len], np.int32)
             starts, tokens = np.cumsum([0, *counts], dtype=np.int32), int(counts.sum())
             tensors = torch.arange(tokens), *map(torch.from_numpy, (starts, counts)), table
             step = self.plan(rows, starts, int(counts[1]), *(x.to(k.device) for x in tensors))
             q = k.new_zeros(tokens, layer.heads, k.shape[3], dtype=dtype)
-            step.attend(q, k, v, torch.empty_like(q), layer)
+            step.run_layer(q, k, v, torch.empty_like(q), layer)
 
 
 def _packed_parts(first: int, has_floor: np.ndarray[Any, Any]) -> Iterator[tuple[int, int]]:

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from lapa2_ext.control.heads import Heads
+from lapa2_ext.control.schedules import is_built_in
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.serving.biases import MAX_SPANS
 
 _KEYS = ("spans", "boost", "alpha", "schedule", "prefill", "never", "examples")
 _NOT_HERE = {
-    "guidance": "guidance cannot run in vLLM, since it needs a second query for each token",
+    "guidance": "guidance cannot run in vLLM, since it needs a span-masked query for each token",
     "heads": "heads are the server's: start it with --heads",
 }
 
@@ -22,7 +23,8 @@ def parse(given: Any, server_boost: float | None = None, heads: Heads | None = N
     if len(spans := steering.spans or ()) > MAX_SPANS:
         raise ValueError(f"a request has {len(spans)} spans; in vLLM the limit is {MAX_SPANS}")
     for schedule in filter(None, [steering.schedule, *(span.schedule for span in spans)]):
-        if schedule.has_own_feedback or not schedule.is_built_in:
+        terms, _, feedback = schedule.lowered()
+        if not is_built_in(schedule) or (feedback and not terms.floor):
             raise ValueError(
                 f"{type(schedule).__name__} cannot run in vLLM, whose steps have one formula for "
                 "all requests; use HeadFloor, LengthAware or Constant"

@@ -2,23 +2,21 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
-from lapa2_ext.attention.rotation import Rewind, Rotation
+from lapa2_ext.attention.layers import LayerSteering
+from lapa2_ext.attention.rotation import PositionShift, Rotation
 from lapa2_ext.ops.inputs import Inputs, LayerTensors
 from lapa2_ext.ops.prepared import Prepared, prepare
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The fields from `gate_weights` on are arguments of the op."""
+    """The fields from `scale` on are arguments of the op."""
 
     heads: int
-    rotation: Rotation | None  # if it takes the position shift
-    has_floors: bool
-    gate_weights: Tensor | None = None
+    steering: LayerSteering
     scale: float | None = None
     softcap: float | None = None
     window: int | None = None
@@ -29,7 +27,7 @@ class Layer:
     @functools.cached_property
     def kind(self) -> tuple[object, ...]:
         """Layers of one kind can share a prepared call."""
-        flags = self.rotation is None, self.has_floors, self.sinks is None
+        flags = self.steering.rotation is None, self.steering.has_floors, self.sinks is None
         return self.heads, *flags, self.scale, self.softcap, self.window
 
 
@@ -43,29 +41,21 @@ class OpCall:
     arguments: dict[str, Tensor]  # of the op
     prepared: dict[object, Prepared] = field(default_factory=dict)
 
-    def attend(
+    def launch(
         self, q: Tensor, span_q: Tensor | None, k: Tensor, v: Tensor, out: Tensor, layer: Layer
     ) -> None:
-        own = LayerTensors(
-            *(self._part_of(q), k, v, self.arguments["bias"], self.arguments.get("gain")),
-            None if span_q is None else self._part_of(span_q),
-            None if layer.sinks is None else layer.sinks.float(),
-            layer.gate_weights if "gate_gains" in self.arguments else None,
-            layer.k_scale,
-            layer.v_scale,
-        )
+        span_q = None if span_q is None else self._part_of(span_q)
+        own = layer.steering.arguments(self.arguments, span_q)
+        own |= {"q": self._part_of(q), "k": k, "v": v}
+        own |= {"k_scale": layer.k_scale, "v_scale": layer.v_scale}
+        own["sinks"] = None if layer.sinks is None else layer.sinks.float()
         key = layer.kind, q.stride(), k.stride()
-        if (launch := self.prepared.get(key)) is None:
-            launch = self.prepared[key] = prepare(self._inputs(own, layer))
-        launch(own, self._part_of(out))
-
-    def _inputs(self, own: LayerTensors, layer: Layer) -> Inputs:
-        arguments: dict[str, Any] = self.arguments | own._asdict()
-        if not layer.has_floors:
-            arguments.pop("floors", None)
-        if own.span_q is None:
-            arguments.pop("span_q_mask", None)
-        return Inputs(**arguments, scale=layer.scale, softcap=layer.softcap, window=layer.window)
+        if key not in self.prepared:
+            inputs = Inputs(**own, scale=layer.scale, softcap=layer.softcap, window=layer.window)
+            self.prepared[key] = prepare(inputs)
+        self.prepared[key](
+            LayerTensors._make(map(own.get, LayerTensors._fields)), self._part_of(out)
+        )
 
     def _part_of(self, x: Tensor) -> Tensor:
         """From the step's [tokens, heads, size] to the op's [slabs, heads, queries, size]."""
@@ -82,16 +72,12 @@ class Step:
     """What all layers have in common is worked out by the first that needs it."""
 
     calls: list[OpCall]
-    shift: Tensor | None  # float32 [tokens, 1]: by how much each one's query is turned back
-    rewinds: dict[Rotation, Rewind] = field(default_factory=dict)
+    shift: Tensor | None  # float32 [tokens, 1]: each one's position shift
+    shifts: dict[Rotation, PositionShift] = field(default_factory=dict)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, layer: Layer) -> None:
+    def run_layer(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, layer: Layer) -> None:
         """`q` and `out` are [tokens, heads, size], and may end in padding."""
-        span_q, rotation = None, layer.rotation
-        if rotation is not None and self.shift is not None:
-            if rotation not in self.rewinds:
-                self.rewinds[rotation] = rotation.back(self.shift)
-            tokens = self.shift.shape[0]
-            span_q = self.rewinds[rotation](q if q.shape[0] == tokens else q[:tokens])
+        unpadded = q if self.shift is None or len(q) == len(self.shift) else q[: len(self.shift)]
+        span_q = layer.steering.shifted(unpadded, self.shift, self.shifts)
         for call in self.calls:
-            call.attend(q, span_q, k, v, out, layer)
+            call.launch(q, span_q, k, v, out, layer)

@@ -41,8 +41,8 @@ class PrefixLearner(nn.Module):
     ) -> None:
         super().__init__()
         support.require_decoder(model)
-        if obstacle := support.obstacle(model):
-            raise ValueError(f"this model cannot take a soft prefix, because {obstacle}")
+        if reason := support.unsupported_reason(model):
+            raise ValueError(f"this model cannot take a soft prefix, because {reason}")
         model.requires_grad_(False)
         self._model = lambda: model  # not a submodule, which would be saved and synchronised
         self._labels, self._contrastive = labels, contrastive

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from lapa2_ext.hf.rotations import rotations_of
 from support.chats import NAMES, TEMPLATES, chat, chat_ids, letter_tokenizer
 from support.models import FAMILIES, Recorder, left_padded, run, tiny
 from support.rules import Chat, default_log_p, layout_of
@@ -14,7 +15,6 @@ from lapa2_ext import HeadFloor, RuleGain, Span, generate, score, steer, steered
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.engine.replay import HostSyncs
 from lapa2_ext.engine.runner import ModelRunner
-from lapa2_ext.hf.rotations import rotations_of
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:from token", "error:lapa2_ext falls back", "error:the rotary encoding"
@@ -157,9 +157,9 @@ def test_a_step_has_no_wait_for_the_device_and_compiles_whole(monkeypatch):
     compiled = write(compile_config=CompileConfig(fullgraph=True, backend="eager"))
     syncs, step = HostSyncs(), ModelRunner.step
 
-    def watched(runner):
+    def watched(runner, batch):
         with syncs:
-            return step(runner)
+            return step(runner, batch)
 
     monkeypatch.setattr(ModelRunner, "step", watched)
     assert (write(), syncs.found) == (compiled, [])

@@ -127,9 +127,9 @@ def test_a_step_is_one_pass_with_no_wait_for_the_device(monkeypatch, tmp_path):
     syncs, step, passes = HostSyncs(), ModelRunner.step, []
     model.model.register_forward_pre_hook(lambda *_: passes.append(1))
 
-    def watched(runner):
+    def watched(runner, batch):
         with syncs:
-            return step(runner)
+            return step(runner, batch)
 
     monkeypatch.setattr(ModelRunner, "step", watched)
     generate(model, TOKENIZER, CHATS, min_new_tokens=5, max_new_tokens=5, **keywords)

@@ -145,9 +145,9 @@ def test_a_step_runs_in_the_kernel_with_no_wait_and_as_one_graph(monkeypatch, ca
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_generate_and_score_follow(model, CASES[case], compile_config=config)
 
-    def watched(runner):
+    def watched(runner, batch):
         with syncs:
-            return step(runner)
+            return step(runner, batch)
 
     monkeypatch.setattr(ModelRunner, "step", watched)
     for name in ("attend", "attention_weights"):

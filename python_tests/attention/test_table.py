@@ -3,7 +3,7 @@ import math
 import torch
 
 from lapa2_ext import LengthAware
-from lapa2_ext.attention.metadata import Layers
+from lapa2_ext.attention.layers import Layers
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.spans import TokenSpan
 

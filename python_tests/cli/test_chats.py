@@ -9,7 +9,7 @@ import pytest
 from support.chats import chat, chat_model, letter_tokenizer
 
 from lapa2_ext import Constant, Span, generate
-from lapa2_ext.engine import stock
+from lapa2_ext.engine.runner import ModelRunner
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
 CHATS = [chat("Rhyme. Be brief.", "Hi", "Ho", 'A "b", c?'), chat("Rhyme. Be kind.", "=1+1")]
@@ -131,15 +131,15 @@ def test_a_conversation_whose_boost_changes(talk):
 
 
 def test_a_conversation_outlasts_errors_and_ctrl_c(talk, monkeypatch):
-    decode, calls = stock.decode, []
+    prefill, calls = ModelRunner.prefill, []
 
     def interrupt(*arguments):
         calls.append(1)
         if len(calls) == 1:
             raise KeyboardInterrupt
-        return decode(*arguments)
+        return prefill(*arguments)
 
-    monkeypatch.setattr(stock, "decode", interrupt)
+    monkeypatch.setattr(ModelRunner, "prefill", interrupt)
     code, out, err = talk("Ho", "/boost high", "a" * 2000, "Hi")
     assert (code, out) == (1, f"\n{reply(1, 'Hi')}\n")
     assert all(x in err for x in ("forgotten", "must be a finite number", "window of 1024"))

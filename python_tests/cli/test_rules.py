@@ -13,7 +13,7 @@ from support.rules import random_heads
 
 import lapa2_ext
 from lapa2_ext import generate
-from lapa2_ext.calibration import lessons
+from lapa2_ext.calibration import examples
 from lapa2_ext.calibration.learner import HeadLearner
 
 MODEL = tiny("llama", vocab_size=len(NAMES), max_position_embeddings=2048)
@@ -28,7 +28,7 @@ def files(tmp_path, monkeypatch):
         part.save_pretrained(tmp_path / "model")
     rows = (json.dumps({"messages": chat(RULE, question)}) for question in QUESTIONS)
     (tmp_path / "in.jsonl").write_text("\n".join(rows))
-    monkeypatch.setitem(lessons.MATERIAL, "questions", lessons.MATERIAL["questions"][:4])
+    monkeypatch.setitem(examples.MATERIAL, "questions", examples.MATERIAL["questions"][:4])
 
 
 def test_a_stopped_calibration_resumes_to_the_same_heads(lapa2, tmp_path, at_step_6):
@@ -53,9 +53,9 @@ def test_calibration_learns_under_the_bias_that_generation_applies(tmp_path):
     torch.testing.assert_close(taught, expected, atol=1e-4, rtol=0)
 
 
-def test_lessons_are_made_of_any_answer():
+def test_training_examples_are_made_of_any_answer():
     answers = {"A?": "{x} {0}", "B?": "...", "C?": "\n\n1.\n", "D?": "Yes, it is. Or not! Why?"}
-    drawn = [x for group in lessons.Teacher(answers, 0).groups(300) for x in group]
+    drawn = [x for group in examples.Teacher(answers, 0).groups(300) for x in group]
     assert all(x.reply and x.messages[-1]["role"] == "user" for x in drawn)
     shouted = [x.reply for x in drawn if x.messages[0]["content"] == "Use capital letters only."]
     assert shouted and all(reply == reply.upper() for reply in shouted)

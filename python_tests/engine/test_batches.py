@@ -69,6 +69,8 @@ def test_a_long_chat_does_not_change_a_short_one(family, length):
         generate(model, TOKENIZER, chats, batch_size=x, **options) for x in (None, 1)
     )
     assert together == alone
+    if family == "llama4_text":  # the engine gives each length a pass of its own
+        return
     with pytest.raises(ValueError, match=r"logits_processor needs all prompts .* batch_size"):
         generate(model, TOKENIZER, chats, logits_processor=[Spelling()], **options)
     with pytest.raises(ValueError, match="PreAdd cannot run"):

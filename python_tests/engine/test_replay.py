@@ -11,7 +11,7 @@ from support.tape import Tape
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lapa2_ext import HeadFloor, ShareFloor, generate
-from lapa2_ext.engine import loop, replay
+from lapa2_ext.engine import replay, runner
 from lapa2_ext.engine.runner import ModelRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:from token", "error:the model's step runs without")
@@ -28,13 +28,8 @@ SETTINGS = {
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    def replayed(model, runner, options):
-        if options.get("disable_compile"):
-            return runner.step
-        return replay.Replayed(runner.step, runner.step, model.device)
-
     if request.param == "cpu":
-        monkeypatch.setattr(loop, "_fastest_step", replayed)
+        monkeypatch.setattr(runner, "can_capture", lambda _: True)
         monkeypatch.setattr(replay, "capture", Tape().capture)
     return request.param
 
@@ -43,7 +38,7 @@ def device(request, monkeypatch):
 def steps(monkeypatch):
     """One entry for each time that Python runs the step."""
     runs, step = [], ModelRunner.step
-    monkeypatch.setattr(ModelRunner, "step", lambda runner: runs.append(1) or step(runner))
+    monkeypatch.setattr(ModelRunner, "step", lambda *x: runs.append(1) or step(*x))
     return runs
 
 
@@ -71,12 +66,23 @@ def test_a_replay_equals_the_step(family, setting, device, steps, tmp_path):
     torch.testing.assert_close(replayed.cpu(), expected, atol=2e-4, rtol=0)
 
 
+def test_sequences_that_join_take_over_the_graph_of_their_batch_size(device, steps):
+    model = letters_model("llama", device)
+    chats = [chat("AB" * (1 + i % 3), "EF" * (1 + i % 2), "GH", "EF") for i in range(14)]
+    options = {"max_new_tokens": 20, "eos_token_id": [*range(20, 30)], "seed": 0, "batch_size": 4}
+    expected = generate(model, TOKENIZER, chats, **options, disable_compile=True)
+    assert len({len(result.token_ids) for result in expected}) > 4 and len(steps) > 30
+    steps.clear()
+    assert generate(model, TOKENIZER, chats, **options) == expected
+    assert len(steps) <= 15
+
+
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_the_tape_freezes_what_python_counts(device):
     model, count = letters_model("llama", device), iter([0] * 99)
     model.lm_head.register_forward_hook(lambda module, x, logits: logits + next(count))
     plain, count = scores(model), iter(range(99))
-    assert (scores(model) - plain)[0, :, 0].diff().round().tolist() == [1] * 3 + [0] * 20
+    assert (scores(model) - plain)[0, :, 0].diff().round().tolist()[1:] == [1] * 2 + [0] * 20
 
 
 def test_a_step_that_waits_is_not_captured(device, steps):

@@ -24,8 +24,8 @@ ACROSS = Span(positions=(70, 82), schedule=HeadFloor(0.6, prefill=True))
 
 @pytest.fixture
 def op_calls(monkeypatch):
-    calls, op = [], attention.attend
-    monkeypatch.setattr(attention, "attend", lambda x: (calls.append(x), op(x))[1])
+    calls, op = [], attention.call_op
+    monkeypatch.setattr(attention, "call_op", lambda x: (calls.append(x), op(x))[1])
     return calls
 
 
@@ -49,34 +49,33 @@ def check(model, rows, spans, samples=1, **options):
 def test_a_common_prefix_and_samples(family, op_calls):
     model = tiny(family)
     shapes = check(model, ROWS, [[EARLY, ACROSS]] * 3, samples=2)
-    slides = getattr(model.config, "sliding_window", None)  # then the padding must stay in front
-    assert shapes == ([(3, 102)] if slides else [(1, 80), (3, 22)])
-    x = op_calls[-1]
-    assert (x.shared_prefix, x.shared_rows) == ((96, 2) if slides else (80, 6))
-    assert len(x.k) == (3 * 6 if slides else 5 + 3 * 1) + 6 * 2  # blocks: each is stored once
+    assert shapes == [(1, 82), (2, 21)]
+    x, slides = op_calls[-1], getattr(model.config, "sliding_window", None)
+    assert (x.shared_prefix, x.shared_rows) == ((0, None) if slides else (80, 6))
+    assert len(x.block_table.unique()) == 1 + 5 + 4 * 2 + 1 + 2 * 2  # each block is stored once
 
 
 def test_rows_of_one_length_share_under_a_sliding_window():
     rows = [[*COMMON, 3, 4], [*COMMON, 5, 6]]
-    assert check(tiny("gemma2"), rows, [[EARLY, ACROSS]] * 2) == [(1, 80), (2, 3)]
+    assert check(tiny("gemma2"), rows, [[EARLY, ACROSS]] * 2) == [(1, 83), (1, 2)]
 
 
 @pytest.mark.parametrize(
     ("spans", "common"),
     [
-        ([Span(positions=(60, 70), schedule=Constant(2, prefill=True))], 64),
-        ([Span(positions=(2, 9), schedule=Constant(2))], 80),  # it leaves the prompt alone
-        ([Span(positions=(2, 9), schedule=ShareFloor(0.5))], 80),
-        ([EARLY], 0),  # twice in one row, and once in the others
+        ([Span(positions=(60, 70), schedule=Constant(2, prefill=True))], 70),
+        ([Span(positions=(2, 9), schedule=Constant(2))], 81),  # it leaves the prompt alone
+        ([Span(positions=(2, 9), schedule=ShareFloor(0.5))], 81),
+        ([EARLY], 0),  # twice in one row, and once in the other
     ],
 )
 def test_sharing_ends_where_the_biases_differ(spans, common):
-    shapes = check(tiny("llama"), ROWS, [[EARLY], [EARLY, *spans], [EARLY]])
-    assert shapes == [(1, common)] * bool(common) + [(3, 102 - common)]
+    shapes = check(tiny("llama"), ROWS[:2], [[EARLY], [EARLY, *spans]])
+    assert shapes == ([(1, 82), (1, 102 - common)] if common else [(2, 102)])
 
 
-def test_equal_prompts_each_keep_a_token():
-    assert check(tiny("llama"), [COMMON[:80]] * 2, [[EARLY]] * 2) == [(1, 64), (2, 16)]
+def test_an_equal_prompt_reads_only_its_last_token():
+    assert check(tiny("llama"), [COMMON[:80]] * 2, [[EARLY]] * 2) == [(1, 80)]
 
 
 def test_a_model_that_computes_with_its_cache_shares_nothing(op_calls):
@@ -133,7 +132,7 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize("default", ["prefix", "system"])
 def test_each_default_takes_one_launch_a_layer(default, monkeypatch, tmp_path):
     model, layers = tiny("llama", vocab_size=len(NAMES), num_hidden_layers=12), []
-    attend = hf_attention.attend
+    attend = hf_attention.layer_attention
 
     def counted(*arguments):
         with Launches() as launches:
@@ -142,7 +141,7 @@ def test_each_default_takes_one_launch_a_layer(default, monkeypatch, tmp_path):
         return result
 
     rules.random_heads(model, tmp_path / "heads")
-    monkeypatch.setattr(hf_attention, "attend", counted)
+    monkeypatch.setattr(hf_attention, "layer_attention", counted)
     options = {default: "AB"} | ({"heads": tmp_path / "heads"} if default == "system" else {})
     generate(model, letter_tokenizer(), "CD", max_new_tokens=3, eos_token_id=[], **options)
     # The first layer, and the first with a floor, prepare what the others use.

@@ -186,9 +186,9 @@ def test_a_floor_runs_in_the_kernel_with_no_wait_and_as_one_graph(monkeypatch, s
         for row in from_text(model, schedule=schedule, compile_config=config):
             assert_follows(model, rule, *row)
 
-    def watched(runner):
+    def watched(runner, batch):
         with syncs:
-            return step(runner)
+            return step(runner, batch)
 
     monkeypatch.setattr(ModelRunner, "step", watched)
     for name in ("attend", "attention_weights"):

@@ -13,8 +13,9 @@ import torch
 from safetensors.torch import load_file
 from support.models import number_tokenizer, tiny
 
-from lapa2_ext.engine import loop
+from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.evaluation.texts import read_texts
+from lapa2_ext.records.writer import Writer
 
 JOB = ["generate", "--model", "model", "--input", "in.csv", "--prefix", "5 6", "--samples", "3"]
 JOB += ["--max-new-tokens", "6", "--batch-size", "2", "--device", "cpu"]
@@ -87,15 +88,16 @@ def test_a_full_disk_and_another_batch_size_change_nothing(lapa2, tmp_path, name
 @pytest.fixture
 def interrupted(lapa2, tmp_path, monkeypatch):
     """Ctrl-C in the second batch."""
-    decode, calls = loop.decode, []
+    write, step, written = Writer.write, ModelRunner.step, []
 
     def interrupt(*arguments):
-        calls.append(1)
-        if len(calls) == 2:
+        if written == [1]:
+            written.append("stopped")
             raise KeyboardInterrupt  # a real SIGINT is ignored in a background job
-        return decode(*arguments)
+        return step(*arguments)
 
-    monkeypatch.setattr(loop, "decode", interrupt)
+    monkeypatch.setattr(Writer, "write", lambda *x: written.append(1) or write(*x))
+    monkeypatch.setattr(ModelRunner, "step", interrupt)
     code, _, err = lapa2(*SEEDED, "--output", "o")
     assert code != 0 and "--resume goes on" in err
     return (tmp_path / "o").read_bytes()
@@ -128,14 +130,14 @@ def test_another_job_does_not_resume(lapa2, tmp_path, interrupted, change, messa
 
 @pytest.mark.parametrize("fits", [0, 1, 4])
 def test_a_batch_that_does_not_fit_is_halved(lapa2, tmp_path, monkeypatch, fits):
-    expected, decode = whole(lapa2, tmp_path), loop.decode
+    expected, decode = whole(lapa2, tmp_path), ModelRunner.decode
 
-    def cramped(model, batch, method, config, *others):
-        if len(config.prompts) > fits:
+    def cramped(runner, batches):
+        if sum(map(len, batches)) > fits:
             torch.empty(2**60, dtype=torch.uint8)
-        return decode(model, batch, method, config, *others)
+        return decode(runner, batches)
 
-    monkeypatch.setattr(loop, "decode", cramped)
+    monkeypatch.setattr(ModelRunner, "decode", cramped)
     code, out, err = lapa2(*SEEDED)
     assert "out of memory; going on with 3 texts" in err
     assert (code, out.encode()) == ((0, expected) if fits else (1, b""))

@@ -74,7 +74,7 @@ def test_the_self_check_runs_the_kernel_that_a_prefill_would(is_packed, monkeypa
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):
     monkeypatch.setattr(triton_backend.module(), "INTERPRETED", False)
-    assert "TRITON_INTERPRET=1" in triton_backend.obstacle(Inputs(**make_inputs()))
+    assert "TRITON_INTERPRET=1" in triton_backend.unsupported_reason(Inputs(**make_inputs()))
 
 
 if __name__ == "__main__":

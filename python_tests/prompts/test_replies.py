@@ -4,7 +4,7 @@ import pytest
 from support.chats import chat, chat_model, dictated, letter_tokenizer, turns
 
 from lapa2_ext import evaluate
-from lapa2_ext.engine.printer import ReplyPrinter
+from lapa2_ext.engine.streamer import ReplyPrinter
 
 ANSWER, CHAT = "Captain, it will not rain.", chat("Start with Captain.", "Will it rain?")
 KNOWN = [

@@ -3,9 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lapa2_ext.attention.metadata import Layers
+from lapa2_ext.attention.layers import Layers
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.engine.batch import Batch
+from lapa2_ext.engine.sequence import left_padded
+from lapa2_ext.hf.tables import span_table
 from lapa2_ext.prompts.requests import RequestBuilder
 
 
@@ -70,8 +71,10 @@ PHRASES = st.lists(WORDS, min_size=1, max_size=5).map(" ".join)
 def test_in_any_padded_batch_the_spans_hold_the_prefix_and_the_prompt(gpt2, pairs, virtual):
     tokenizer = gpt2[1]
     rows = [lay_out(tokenizer, prompt, prefix, virtual=virtual) for prefix, prompt in pairs]
-    batch = Batch.of(rows, torch.device("cpu"), Layers(1), virtual)
-    for ids, spans, (prefix, prompt) in zip(batch.ids, batch.table.slots, pairs, strict=True):
+    padded, mask = left_padded([row.ids for row in rows], torch.device("cpu"))
+    mask = torch.nn.functional.pad(mask, (virtual, 0), value=True)
+    table = span_table(gpt2[0], rows, mask, Layers(1))
+    for ids, spans, (prefix, prompt) in zip(padded, table.slots, pairs, strict=True):
         texts = [tokenizer.decode(ids[start:stop]) for start, stop in spans - virtual]
         assert texts == [prefix, f" {prompt}"]
-    assert batch.table.lengths[:, -1].tolist() == [virtual + len(row.ids) for row in rows]
+    assert table.lengths[:, -1].tolist() == [virtual + len(row.ids) for row in rows]

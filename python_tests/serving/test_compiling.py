@@ -11,6 +11,7 @@ from support.compiling import pretend_gpu
 from support.steps import HEADS, PROMPT, REQUESTS, rotation_on
 
 from lapa2_ext.attention.formula import Column
+from lapa2_ext.attention.layers import LayerSteering
 from lapa2_ext.ops import backends, triton_backend
 from lapa2_ext.serving import biases
 from lapa2_ext.serving.planner import Planner
@@ -43,9 +44,9 @@ def count_variants(has_heads, cache_dtype):
     k, v = torch.zeros(7, 2, 16, 128, dtype=cache_dtype).chunk(2, dim=3)
     scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones(())) if k.itemsize == 1 else {}
     layers = [
-        Layer(4, rotation_on("cpu"), False, HEADS.weights[0], **scales),
-        Layer(4, rotation_on("cpu"), True, HEADS.weights[0], window=64, **scales),
-        Layer(4, None, False, HEADS.weights[0], **scales),
+        Layer(4, LayerSteering(rotation_on("cpu"), False, HEADS.weights[0]), **scales),
+        Layer(4, LayerSteering(rotation_on("cpu"), True, HEADS.weights[0]), window=64, **scales),
+        Layer(4, LayerSteering(None, False, HEADS.weights[0]), **scales),
     ]
     for layer in layers:
         planner.warm_up(layer, torch.bfloat16, k[:1], v[:1])
@@ -53,7 +54,7 @@ def count_variants(has_heads, cache_dtype):
     for step, tokens in traffic(planner, 600):
         q = torch.zeros(tokens, 8, 64, dtype=torch.bfloat16)[:, :4]  # as split from k and v
         for layer in layers:
-            step.attend(q, k, v, q.contiguous(), layer)
+            step.run_layer(q, k, v, q.contiguous(), layer)
     print(ready, len(variants))
 
 

@@ -8,9 +8,9 @@ from support.steps import HEADS, KEYS, PROMPT, REQUESTS, rotation_on
 from support.tape import Tape
 
 from lapa2_ext import Constant
-from lapa2_ext.attention.attend import attend
+from lapa2_ext.attention.attend import layer_attention
 from lapa2_ext.attention.formula import Column
-from lapa2_ext.attention.metadata import Layers
+from lapa2_ext.attention.layers import Layers, LayerSteering
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.spans import TokenSpan
 from lapa2_ext.engine.replay import HostSyncs, capture
@@ -50,8 +50,8 @@ class Batch:
 
     def attend(self, parts):
         for factor in (0, 1):  # the second reuses what the first has prepared
-            layer = Layer(4, self.rotation, True, self.weights)
-            parts.attend(self.q * factor, self.k, self.v, self.out, layer)
+            layer = Layer(4, LayerSteering(self.rotation, True, self.weights))
+            parts.run_layer(self.q * factor, self.k, self.v, self.out, layer)
         return self.out
 
     def check(self):
@@ -68,7 +68,9 @@ class Batch:
                 x[first : first + count].cpu().transpose(0, 1)[None] for x in (self.q, self.out)
             )
             mask = torch.ones(end, end, dtype=torch.bool).tril()[None, None, -count:]
-            expected, _ = attend(q, k[[row], :, :end], v[[row], :, :end], metadata, 0, mask)
+            expected, _ = layer_attention(
+                q, k[[row], :, :end], v[[row], :, :end], metadata, 0, mask
+            )
             torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
             first += count
 

@@ -103,7 +103,7 @@ def paged(x, block_size):
 def attend(x, backend="auto"):
     """Through the public function, unless the case has arguments that only the op has."""
     if x.keys() & {"floors", "gate_weights", "window"}:
-        return attention.attend(Inputs(**x, return_share=True, backend=backend))
+        return attention.call_op(Inputs(**x, return_share=True, backend=backend))
     return attention.biased_attention(**x, return_share=True, backend=backend)
 
 

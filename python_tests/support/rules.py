@@ -78,9 +78,9 @@ def expected_log_p(model, prompt, new, spans, weights=None, guidance=0):
     ids = torch.tensor([[tokens[place] for place in places]])
     with mock.patch.object(family, "eager_attention_forward", attention):
         logits = model(ids, position_ids=torch.tensor([places]), use_cache=False).logits[0]
-    seeing, blind = logits[-2 * len(new) :].log_softmax(1).chunk(2)
+    seeing, masked_logits = logits[-2 * len(new) :].log_softmax(1).chunk(2)
     rows = []
-    for log_p, gain in zip(seeing, seeing - blind, strict=True):
+    for log_p, gain in zip(seeing, seeing - masked_logits, strict=True):
         plausible = log_p.exp() >= 0.05 * log_p.exp().max()
         gain[~plausible] = gain[~plausible].clamp(max=gain[plausible].min())
         rows.append(log_p + guidance * gain)

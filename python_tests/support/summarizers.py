@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
-from lapa2_ext.summarization.summarizer import Summarizer
+from lapa2_ext.related.summarization.summarizer import Summarizer
 
 WINDOW, END, WORDS = 48, 2, [f"Word{i}" for i in range(60)]
 _NAMES = ["<pad>", "<s>", "</s>", "<unk>", ".", *WORDS]

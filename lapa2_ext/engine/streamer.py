@@ -1,0 +1,55 @@
+"""Showing a text as it is written."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from lapa2_ext.engine.result import Result
+from lapa2_ext.prompts.tokens import PARTIAL
+
+
+class TextStreamer:
+    """A streamer for one row. It hands `write` the `Result`'s text, piece by piece."""
+
+    read: Callable[[list[int]], Result]  # from the new tokens. The engine sets it for each text
+
+    def __init__(self, write: Callable[[str], object]) -> None:
+        self._ids: list[int] | None = None
+        self._write, self._shown = write, ""
+
+    def put(self, ids: Tensor) -> None:
+        """The prompt comes first."""
+        self._ids = [] if self._ids is None else self._ids + ids.flatten().tolist()
+        text = self._text().rstrip(PARTIAL)
+        # The last word may yet turn out to be a marker. Other scripts may have no spaces.
+        self._show(text.rstrip("".join(x for x in text[-64:] if x.isascii() and not x.isspace())))
+
+    def end(self) -> None:
+        self._show(self._text())
+        self._ids, self._shown = None, ""
+
+    def _text(self) -> str:
+        return self._spelled(self.read(self._ids)) if self._ids else ""
+
+    def _spelled(self, result: Result) -> str:
+        return result.text
+
+    def _show(self, text: str) -> None:
+        if not self._shown.startswith(text):
+            is_revised = not text.startswith(self._shown)
+            self._write("\n" * is_revised + text.removeprefix(self._shown))
+            self._shown = text
+
+
+class ReplyPrinter(TextStreamer):
+    """It ends the line after any reasoning, and after the answer."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda piece: print(piece, end="", flush=True))
+
+    def end(self) -> None:
+        super().end()
+        print(flush=True)
+
+    def _spelled(self, x: Result) -> str:
+        return f"{x.reasoning}\n{x.answer}" if x.answer and x.reasoning[-1:].strip() else x.text
