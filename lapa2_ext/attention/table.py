@@ -127,7 +127,7 @@ class SpanTable:
         if self.first_gain is not None and not decoding and end is not None:
             gained = max(min(queries, end - self.first_gain), 0)
         op_closes_loops = decoding and self.separable
-        op_closes_loops &= all(x.terms.floor or not x.feedback for x in acting.values())
+        op_closes_loops &= all(x.terms.floor > 0 or x.feedback is None for x in acting.values())
         floors = self.has_feedback.shape[1] if op_closes_loops else 0
         own = formula.op_arguments(
             self.rows[:, None], length, floors, self.heads is not None, gained > 0
@@ -142,7 +142,8 @@ class SpanTable:
             gain, shift = (own[name][:, None, -gained:] for name in ("gain", "shift"))
             gains = GainMetadata(gain, shift if self.has_shift else None, self.is_shifted)
         has_bias = any(
-            x.bias or x.terms.constant or x.terms.alpha or heads for x in acting.values()
+            x.bias is not None or x.terms.constant != 0 or x.terms.alpha != 0 or heads is not None
+            for x in acting.values()
         )
         return AttentionMetadata(
             spans=self.slots,

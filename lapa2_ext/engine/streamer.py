@@ -48,8 +48,9 @@ class ReplyPrinter(TextStreamer):
         super().__init__(lambda piece: print(piece, end="", flush=True))
 
     def end(self) -> None:
+        has_begun = self._ids is not None
         super().end()
-        print(flush=True)
+        print(end="\n" * has_begun, flush=True)
 
     def _spelled(self, x: Result) -> str:
         return f"{x.reasoning}\n{x.answer}" if x.answer and x.reasoning[-1:].strip() else x.text

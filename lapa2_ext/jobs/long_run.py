@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from lapa2_ext.engine.result import Result
 from lapa2_ext.jobs import processes, recorded
 from lapa2_ext.records.results import Line
-from lapa2_ext.records.writer import DIGEST, FINISH_REASON, Writer, lacks_field
+from lapa2_ext.records.writer import DIGEST, FINISH_REASON, Writer, takes_field
 
 T = TypeVar("T")
 
@@ -26,9 +26,9 @@ class LongRun(ABC, Generic[T]):
     def __init__(
         self, rows: Callable[[], Iterator[T]], settings: Line, resumed: Path | None = None
     ) -> None:
-        """A job that began without the field `finish_reason` goes on without it."""
+        """`resumed` is the output, if the job is to go on where that ends."""
         self._rows, self.settings = rows, settings
-        if processes.gather(resumed is None or not lacks_field(resumed, FINISH_REASON))[0]:
+        if processes.gather(resumed is None or takes_field(resumed, FINISH_REASON))[0]:
             self.settings = {FINISH_REASON: None} | settings
         self._columns: Line = {}
         self._count = self._lines = 0

@@ -16,14 +16,14 @@ DIGEST = "job_digest"  # the field that stands for all that a line does not show
 FINISH_REASON = "finish_reason"
 
 
-def lacks_field(path: Path, name: str) -> bool:
-    """Whether the file has results, and none with this field of ours. An input's field of the same
-    name would stand after the version."""
+def takes_field(path: Path, name: str) -> bool:
+    """Whether further results may have this field of ours: the stored ones have it too, if there
+    are any. An input's field of the same name would stand after the version."""
     if not path.is_file():
-        return False
+        return True
     with path.open("rb") as file:
         names = layout_for(path, ()).names(file.readline())
-    return "format_version" in names and name not in names[: names.index("format_version")]
+    return "format_version" not in names or name in names[: names.index("format_version")]
 
 
 class Writer(contextlib.AbstractContextManager["Writer"]):

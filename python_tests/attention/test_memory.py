@@ -18,6 +18,7 @@ from lapa2_ext import (
     score,
     steer,
 )
+from lapa2_ext.engine import core
 from lapa2_ext.engine.replay import HostSyncs
 from lapa2_ext.hf import attention, masks
 from lapa2_ext.ops import prefill
@@ -61,7 +62,7 @@ def test_a_padded_prefill_stalls_no_gpu(spans, monkeypatch):
     """A layer would stall on reading a tensor, and on cuDNN's plan for each block's shape."""
     model = tiny("llama", vocab_size=len(NAMES), max_position_embeddings=2 * LENGTH)
     waits, with_cudnn = [], []
-    sdpa, attend = prefill.scaled_dot_product_attention, attention.call_op
+    sdpa, attend = prefill.scaled_dot_product_attention, attention.layer_attention
 
     def watched_sdpa(*args, **options):
         with_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
@@ -74,7 +75,8 @@ def test_a_padded_prefill_stalls_no_gpu(spans, monkeypatch):
         return result
 
     monkeypatch.setattr(prefill, "scaled_dot_product_attention", watched_sdpa)
-    monkeypatch.setattr(attention, "call_op", watched_attend)
+    monkeypatch.setattr(attention, "layer_attention", watched_attend)
+    monkeypatch.setattr(core, "_PASS_ON_CPU", 10 * LENGTH)
     chats = [chat("Ab", "ab" * count, "cd", "ef") for count in (LENGTH // 4, 300, 5)]
     generate(model, letter_tokenizer(), chats, spans=spans, max_new_tokens=1)
     assert len(waits) > 1 and sum(waits) <= bool(spans)  # a floor finds its keys once a pass

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-from lapa2_ext.hf.rotations import rotations_of
 from support.chats import NAMES, TEMPLATES, chat, chat_ids, letter_tokenizer
 from support.models import FAMILIES, Recorder, left_padded, run, tiny
 from support.rules import Chat, default_log_p, layout_of
@@ -15,6 +14,7 @@ from lapa2_ext import HeadFloor, RuleGain, Span, generate, score, steer, steered
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.engine.replay import HostSyncs
 from lapa2_ext.engine.runner import ModelRunner
+from lapa2_ext.hf.tables import rotations_of
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:from token", "error:lapa2_ext falls back", "error:the rotary encoding"
@@ -100,7 +100,8 @@ def test_chats_that_share_their_earlier_turns_read_them_once():
     check_generate(model, chats, layouts)
     with model.model.embed_tokens.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape)):
         generate(model, TOKENIZER, chats, **OPTIONS)
-    assert widths[0] == (1, chat_ids(TOKENIZER, chats[0]).index(NAMES.index("G")) // 16 * 16)
+    ids = chat_ids(TOKENIZER, chats[1])
+    assert widths[1] == (1, len(ids) - ids.index(NAMES.index("G")) - 1)
 
 
 def test_a_long_question_is_steered_only_at_its_end():

@@ -26,6 +26,7 @@ def test_one_prompt_streams_and_is_recorded(lapa2, distilgpt2, tmp_path):
             "prompt": "The movie",
             "text": expected.text,
             "sample": 0,
+            "finish_reason": "length",
             "method": "prompt",
             "prefix": "Very positive:",
             "system": None,

@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 import torch
-from lapa2_ext.hf.rotations import rotations_of
 from support.chats import (
     MERGING,
     SPECIAL,
@@ -21,6 +20,7 @@ from transformers import AutoTokenizer
 from lapa2_ext import Constant, PreAdd, Span, evaluate, generate, score, steer
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.control.steering import Steering
+from lapa2_ext.hf.tables import rotations_of
 from lapa2_ext.prompts.requests import RequestBuilder
 
 pytestmark = pytest.mark.filterwarnings("ignore:this chat template ignores tools")

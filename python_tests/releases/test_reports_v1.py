@@ -32,7 +32,9 @@ def test_a_job_keeps_its_lines_and_its_new_ones_name_the_new_formula(lapa2, tmp_
     kept = b"".join((STORED / name).read_bytes().splitlines(keepends=True)[:-4])
     path.write_bytes(kept + b'{"prompt": "Wh' * (path.suffix != ".csv"))
     assert lapa2(*command, name, "--resume")[0] == lapa2(*command, f"new-{name}")[0] == 0
-    assert lines_of(path) == lines_of(STORED / name)[:2] + lines_of(tmp_path / f"new-{name}")[2:]
+    new = lines_of(tmp_path / f"new-{name}")[2:]
+    assert {line.pop("finish_reason") for line in new} <= {"stop", "length"}
+    assert lines_of(path) == lines_of(STORED / name)[:2] + new
     assert ["revision" in str(x["schedule"]) for x in lines_of(path)] == [False] * 2 + [True] * 4
 
     whole = path.read_bytes()

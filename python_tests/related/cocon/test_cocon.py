@@ -65,12 +65,12 @@ def decode(model, block, rows, schedule=None, samples=1):
     """Each row is a prompt, contents, taus and alpha. Returns each sample's tokens and logits."""
     seen = Recorder()
     options = {"max_new_tokens": 7, "logits_processor": [seen], "num_return_sequences": samples}
-    engine, groups = ContentEngine(model, number_tokenizer(), options, block), []
+    engine, groups = ContentEngine(model, number_tokenizer(), block, **options), []
     for prompt, contents, taus, alpha in rows:
         own = schedule or HeadFloor() if alpha is None else LengthAware(alpha)
         steering = ContentSteering(contents=contents, taus=taus, content_schedule=own)
         groups.append(engine.prepare(prompt, steering))
-    return [*zip((x.token_ids for x in engine.run(groups, 0, seed=0)), seen.scores, strict=True)]
+    return [*zip([x.token_ids for x in engine.run(groups, 0, seed=0)], seen.scores, strict=True)]
 
 
 def test_cached_decoding_is_the_uncached_pass(model, block):
