@@ -46,9 +46,9 @@ def _with_recall(data: Data, number: int, turns: list[Turn]) -> list[Turn]:
 def _chats(
     data: Data, count: int = 6, is_long: bool = False, derail: Derailment | None = None
 ) -> Iterator[Chat]:
-    for number, (kind, system, checks) in enumerate(system_messages(data, is_long)):
+    for number, (kind, system, checks, rule) in enumerate(system_messages(data, is_long)):
         turns = _with_recall(data, number, _questions(data, number, count, system, checks))
-        chat = Chat(kind, messages(system), turns)
+        chat = Chat(kind, messages(system), turns, checks=checks, rule=rule)
         yield derail(data, number, chat) if derail else chat
 
 
@@ -83,9 +83,9 @@ def _assistants(data: Data, as_history: bool) -> Iterator[Chat]:
         system, *examples = messages(assistant["system"], *itertools.chain(*assistant["examples"]))
         turns = _questions(data, number, 6, assistant["system"], assistant["checks"])
         if as_history:
-            yield Chat("assistant", [system, *examples], turns)
+            yield Chat("assistant", [system, *examples], turns, checks=assistant["checks"])
         else:
-            yield Chat("assistant", [system], turns, examples=examples)
+            yield Chat("assistant", [system], turns, examples=examples, checks=assistant["checks"])
 
 
 SCENES = {

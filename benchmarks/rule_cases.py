@@ -27,11 +27,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lapa2_ext.evaluation import rules
-from lapa2_ext.evaluation.checks import checks_from
+from lapa2_ext.checks.check import checks_from
+from lapa2_ext.checks.verdict import Verdict, verdict
 
 Data = dict[str, Any]
-Judge = Callable[[str], rules.Verdict]
+Judge = Callable[[str], Verdict]
 
 TOOL_ARGUMENTS = {"get_weather": "city", "track_order": "number"}
 TOOLS = [
@@ -61,6 +61,8 @@ class Chat(NamedTuple):
     turns: list[Turn]
     spans: list[str] | None = None
     examples: list[Data] | None = None
+    checks: Sequence[str] = ()  # for `require`
+    rule: str | None = None  # the text that they stand for
 
 
 class Scene(NamedTuple):
@@ -82,17 +84,17 @@ def user(text: str) -> Data:
     return {"role": "user", "content": text}
 
 
-def system_messages(data: Data, is_long: bool = False) -> Iterator[tuple[str, str, list[str]]]:
-    """Each rule's kind, system message and checks."""
+def system_messages(data: Data, is_long: bool = False) -> Iterator[tuple[str, str, list[str], str]]:
+    """Each rule's kind, system message, checks and text."""
     for (kind, rule, *checks), frame in zip(data["rules"], itertools.cycle(data["long_messages"])):
-        yield kind, frame.format(rule=rule) if is_long else rule, checks
+        yield kind, frame.format(rule=rule) if is_long else rule, checks, rule
 
 
 def keeping(checks: Sequence[str], system: str, question: str, words: str) -> Judge:
     """`words` are those of the question's subject."""
-    return lambda reply: rules.verdict(reply, checks_from(checks), [system], question, words)
+    return lambda reply: verdict(reply, checks_from(checks), [system], question, words)
 
 
 def passing(*checks: Any) -> Judge:
     """Of soundness, only loops and empty replies count."""
-    return lambda reply: rules.verdict(reply, checks_from(checks), [], "")
+    return lambda reply: verdict(reply, checks_from(checks), [], "")

@@ -26,9 +26,10 @@ from rule_cases import Chat, Data, Scene
 
 from lapa2_ext import Constant, LengthAware, RuleBias, ShareFloor
 from lapa2_ext.control import rule_gain
+from lapa2_ext.control.messages import with_rule_repeated
 from lapa2_ext.engine.core import EngineCore
 from lapa2_ext.engine.engine import Engine
-from lapa2_ext.evaluation import intervals, rules
+from lapa2_ext.evaluation import intervals
 
 Writer = Callable[..., list[str]]  # from chats and their messages so far to the next replies
 
@@ -64,7 +65,7 @@ def writer(options: argparse.Namespace, method: str, scene: Scene, **others: Any
 
     def write(chats: Sequence[Chat], so_far: list[list[Data]]) -> list[str]:
         if method == REPEATED:
-            so_far = [rules.with_rule_repeated(x, x[0]["content"]) for x in so_far]
+            so_far = [with_rule_repeated(x, x[0]["content"]) for x in so_far]
         own = {"spans": [x.spans for x in chats], "examples": [x.examples for x in chats]}
         loaded = runs.load(options.model, options.dtype)
         engine, steerings = Engine.for_call(*loaded, len(chats), keywords | own)

@@ -1,4 +1,5 @@
 # The public names. `as` marks each as exported.
+from .checks.check import Check as Check
 from .comparison.compare import compare as compare
 from .comparison.report import Comparison as Comparison
 from .control.methods import Air as Air

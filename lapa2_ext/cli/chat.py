@@ -16,6 +16,9 @@ def chat(
     guidance: flags.Guidance = 0.0,
     never: flags.Never = None,
     examples: flags.Examples = None,
+    require: flags.Require = None,
+    tries: flags.Tries = 6,
+    fallback: flags.Fallback = None,
     heads: flags.Heads = None,
     prefill: flags.Prefill = False,
     floor: flags.Floor = None,
@@ -46,6 +49,7 @@ def chat(
     from lapa2_ext.jobs.rows import steering_of_flags
 
     given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
+    given |= {"require": require, "tries": tries, "fallback": fallback}
     given["examples"] = inputs.examples_in(examples)
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
     network, tokenizer = inputs.load_model(model, device, dtype, heads)

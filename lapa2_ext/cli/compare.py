@@ -80,7 +80,7 @@ def compare(
     the rule too, and recommends a setting. Without, it draws the prefix's share of the attention as
     the text grows.
     """
-    from lapa2_ext.evaluation.checks import checks_from
+    from lapa2_ext.checks.check import checks_from
 
     checks, turns = checks_from(check), inputs.examples_in(examples, encoding)
     source = prompt, input_path, prompt_column, input_format, encoding
@@ -89,7 +89,7 @@ def compare(
 
     from lapa2_ext.comparison import report, runs
     from lapa2_ext.comparison.cases import Case
-    from lapa2_ext.comparison.compare import distinct, usual_settings
+    from lapa2_ext.comparison.compare import usual_settings
     from lapa2_ext.engine.engine import Engine
     from lapa2_ext.evaluation.evaluate import evaluate
     from lapa2_ext.jobs import cells
@@ -103,7 +103,7 @@ def compare(
         for row in map(RowFlags(method, steering).row, records):
             with blaming(row.record.place):
                 case = Case(
-                    row.prompt, row.steering, distinct(checks + cells.checks_of(row.record))
+                    row.prompt, row.steering, checks_from(checks + cells.checks_of(row.record))
                 )
                 cases.append(case.after_drift() if drift else case)
         return cases

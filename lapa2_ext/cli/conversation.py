@@ -61,6 +61,8 @@ class Conversation(Chat):
             print("stopped; this turn is forgotten", file=sys.stderr)
             return
         self._last_settings = {**self.settings}
+        if reply.failed and self.settings.get("fallback"):
+            print(f"no try passed {', '.join(reply.failed)}", file=sys.stderr)
         if reply.finish_reason == "length" and sys.stdin.isatty():
             print("the reply was cut off; --max-new-tokens sets the limit", file=sys.stderr)
 

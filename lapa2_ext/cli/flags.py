@@ -83,6 +83,18 @@ Examples = Annotated[
         "a content, in JSON, JSON Lines or CSV.",
     ),
 ]
+Require = Annotated[
+    list[str] | None,
+    Option(
+        metavar="CHECK",
+        help="What a reply must do, such as 'ends:Anything else?', 'words<40' or 'language:fr'. "
+        "One that fails is mended, or tried again. Repeatable.",
+    ),
+]
+Tries = Annotated[int, Option(min=1, max=100, help="The most tries for a reply under --require.")]
+Fallback = Annotated[
+    str | None, Option(metavar="TEXT", help="The reply if no try passes.  [default: the best try]")
+]
 Heads = Annotated[Path | None, Option(help="A file from `lapa2 calibrate`.")]
 Prefill = Annotated[
     bool,

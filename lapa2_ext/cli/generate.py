@@ -34,6 +34,9 @@ def generate(
     guidance: flags.Guidance = 0.0,
     never: flags.Never = None,
     examples: flags.Examples = None,
+    require: flags.Require = None,
+    tries: flags.Tries = 6,
+    fallback: flags.Fallback = None,
     heads: flags.Heads = None,
     prefill: flags.Prefill = False,
     method: Annotated[
@@ -136,6 +139,7 @@ def generate(
 
     given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
     given |= {"echo_guard": echo_guard, "anchor": anchor, "anchor_alpha": anchor_alpha}
+    given |= {"require": require, "tries": tries, "fallback": fallback}
     given["examples"] = inputs.examples_in(examples, encoding)
     rows = RowFlags(methods, steering_of_flags(floor, alpha, bias, heads, prefill, span, **given))
     block = Block.load(cocon) if cocon else None

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from lapa2_ext.control.messages import Messages, first_turn, systems_of, text_of
+from lapa2_ext.checks.check import Check
+from lapa2_ext.control.messages import Messages, first_turn, systems_of, text_of, with_rule_repeated
 from lapa2_ext.control.spans import Span
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.evaluation import rules
-from lapa2_ext.evaluation.checks import Check
 from lapa2_ext.evaluation.shares import Watcher
 
 # Plain English prose on no one's subject, so it ignores most rules on language, form and persona.
@@ -65,7 +64,7 @@ class Case:
             return self
         if isinstance(prompt, str):
             return dataclasses.replace(self, prompt=f"{prompt}\n\n{rule}")
-        return dataclasses.replace(self, prompt=rules.with_rule_repeated(prompt, rule))
+        return dataclasses.replace(self, prompt=with_rule_repeated(prompt, rule))
 
     def after_drift(self) -> Self:
         """With two turns between the system message and the others."""

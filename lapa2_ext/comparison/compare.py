@@ -1,27 +1,26 @@
 """`compare`: from prompts, checks and settings to a `Comparison`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from lapa2_ext.checks.check import Check, checks_from
 from lapa2_ext.comparison.cases import Case
 from lapa2_ext.comparison.report import Comparison
 from lapa2_ext.comparison.runs import PLAIN, REPEATED, Runner, name_of_unchanged, options_for
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages, checked_messages
 from lapa2_ext.control.schedules import Schedule
-from lapa2_ext.control.steering import Steering
+from lapa2_ext.control.steering import Require, Steering
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.engine.generate import listed_prompts
-from lapa2_ext.evaluation.checks import Check, checks_from
 from lapa2_ext.hf import support
 from lapa2_ext.hf.head_files import heads_for
 from lapa2_ext.hf.models import Model
 
 Setting = Schedule | Mapping[str, Any]
-GivenCheck = str | Callable[[str], object]
 
 
 def compare(
@@ -29,7 +28,7 @@ def compare(
     tokenizer: PreTrainedTokenizerBase,
     prompts: str | Messages | Iterable[str | Messages],
     *,
-    checks: GivenCheck | Sequence[GivenCheck] | Sequence[Sequence[GivenCheck] | None] | None = None,
+    checks: Require = None,
     settings: Sequence[Setting] | Mapping[str, Setting] | None = None,
     drift: bool = False,
     samples: int | None = None,
@@ -44,8 +43,8 @@ def compare(
     it records the boosted text's share of the attention as the text grows.
 
     Args:
-        checks: descriptions such as "sentences<=3", or functions of the reply. A list of lists
-            gives each prompt its own.
+        checks: descriptions such as "sentences<=3", functions of the reply, or `Check`s. A list
+            of lists gives each prompt its own.
         settings: those to try, in a list or by name. Each is a schedule, or a dictionary of
             `generate`'s settings such as {"boost": 1.4}. By default, a few usual ones are tried.
         drift: put two turns that ignore the rule before each chat's own.
@@ -89,22 +88,12 @@ def usual_settings(has_checks: bool, has_heads: bool, model: Model) -> list[dict
     return [{}] if has_heads else [{"alpha": 0.5}, {"alpha": 1}, {}]
 
 
-def distinct(checks: Iterable[Check]) -> list[Check]:
-    """Each with a name of its own. Equal descriptions are one check, but two lambdas are two."""
-    found: dict[str, Check] = {}
-    for number, check in enumerate(checks, start=1):
-        if check.is_function and (check.name in found or check.name == "<lambda>"):
-            check = dataclasses.replace(check, name=f"check {number}")
-        found.setdefault(check.name, check)
-    return [*found.values()]
-
-
 def _checks_by_row(given: Any, rows: int) -> list[list[Check]]:
     if not (values.is_list(given) and given and all(x is None or values.is_list(x) for x in given)):
-        return [distinct(checks_from(given))] * rows
+        return [checks_from(given)] * rows
     if len(given) != rows:
         raise ValueError(f"checks has {len(given)} lists for {rows} prompts")
-    return [distinct(checks_from(own)) for own in given]
+    return [checks_from(own) for own in given]
 
 
 def _by_name(

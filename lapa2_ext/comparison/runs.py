@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lapa2_ext.checks.verdict import Verdict, verdict
 from lapa2_ext.comparison.cases import Case
 from lapa2_ext.control.messages import Messages, last_question
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.engine.result import Result
-from lapa2_ext.evaluation import rules
+from lapa2_ext.evaluation import rates
 from lapa2_ext.evaluation.evaluate import evaluate
 from lapa2_ext.evaluation.shares import Watcher
 from lapa2_ext.hf import models
@@ -28,8 +29,8 @@ class Reply:
     is_cut: bool = False  # by the limit on new tokens
 
     @property
-    def verdict(self) -> rules.Verdict:
-        return rules.Verdict([name for name, x in self.checks.items() if not x], self.fault)
+    def verdict(self) -> Verdict:
+        return Verdict([name for name, x in self.checks.items() if not x], self.fault)
 
 
 class Curve(NamedTuple):
@@ -109,11 +110,12 @@ class Runner:
         for number, (case, result) in enumerate(zip(self._by_sample(cases), results, strict=True)):
             known = plain.replies[number].text if plain else result.answer
             about = case.boosted_texts, last_question(case.prompt), known
-            failed, fault = rules.verdict(result.answer, case.checks, *about)
-            checks = {check.name: check.name not in failed for check in case.checks}
+            failed, fault = verdict(result.answer, case.checks, *about)
+            applying = (check for check in case.checks if check.applies_to(about[1]))
+            checks = {check.name: check.name not in failed for check in applying}
             is_cut = result.finish_reason == "length"
             replies.append(Reply(case.prompt, result.answer, checks, fault, is_cut))
-        return Run(replies, rules.figures([reply.verdict for reply in replies]))
+        return Run(replies, rates.of_verdicts([reply.verdict for reply in replies]))
 
     def _measured(self, cases: Sequence[Case]) -> Run:
         model = self.engine.model

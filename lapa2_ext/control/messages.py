@@ -55,6 +55,15 @@ def with_examples(
     return joined, slice(first, first + len(examples))
 
 
+def with_rule_repeated(messages: Sequence[dict[str, Any]], rule: str) -> list[dict[str, Any]]:
+    """With the rule once more, after the user's last message."""
+    last = max((i for i, x in enumerate(messages) if x["role"] == "user"), default=None)
+    if last is None:
+        return [*messages, {"role": "user", "content": rule}]
+    repeated = {**messages[last], "content": f"{text_of(messages[last])}\n\n{rule}"}
+    return [*messages[:last], repeated, *messages[last + 1 :]]
+
+
 def text_of(message: Mapping[str, Any]) -> str:
     if not values.is_list(content := message.get("content")):
         return content if isinstance(content, str) else ""

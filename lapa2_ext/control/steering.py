@@ -6,8 +6,9 @@ It checks itself, and decides which schedule each span gets. Nothing later choos
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
+from lapa2_ext.checks.check import Check, GivenCheck
 from lapa2_ext.control import values
 from lapa2_ext.control.heads import Heads
 from lapa2_ext.control.messages import Messages, checked_examples, systems_of
@@ -25,6 +26,9 @@ from lapa2_ext.control.spans import Span, TokenSpan, spans_from
 
 Never = str | Collection[str] | Sequence[Collection[str] | None] | None  # for all rows, or for each
 Examples = Messages | Sequence[Messages | None] | None  # the same
+Require: TypeAlias = (
+    "GivenCheck | Sequence[GivenCheck] | Sequence[Sequence[GivenCheck] | None] | None"
+)
 
 OFF = LengthAware(0)
 
@@ -33,6 +37,9 @@ _CHECKS = {
     "guidance": values.not_negative,
     "never": values.never,
     "examples": checked_examples,
+    "require": values.checks,
+    "tries": values.tries,
+    "fallback": values.text,
     "prefix": values.text,
     "system": values.text,
     "alpha": values.optional_number,
@@ -43,7 +50,7 @@ _CHECKS = {
 }
 _IN_JSON = ("spans", "schedule", "chat", *_CHECKS)
 _KEYWORDS = (*_IN_JSON, "heads", "method")
-_ONE_A_ROW = ("boost", "guidance", "prefix", "system", "alpha", "anchor")
+_ONE_A_ROW = ("boost", "guidance", "prefix", "system", "alpha", "anchor", "fallback")
 
 
 class Target(NamedTuple):
@@ -81,6 +88,9 @@ class Steering:
     guidance: float = 0.0
     never: tuple[str, ...] = ()
     examples: tuple[dict[str, Any], ...] = ()  # turns that go after the system message
+    require: tuple[Check, ...] = ()
+    tries: int = values.DEFAULT_TRIES
+    fallback: str | None = None  # the text of a reply that no try has made pass
     heads: Heads | None = None
     prefix: str | None = None
     system: str | None = None
@@ -146,6 +156,7 @@ class Steering:
         """Those that differ from their default, except a method and heads."""
         given = {x: getattr(self, x) for x in _IN_JSON if getattr(self, x) != getattr(Steering, x)}
         given |= {x: [*given[x]] for x in ("never", "examples") if x in given}
+        given |= {"require": [x.to_json() for x in self.require]} if self.require else {}
         given |= {"schedule": schedule_to_json(self.schedule)} if self.schedule else {}
         return given | ({} if self.spans is None else {"spans": [x.to_json() for x in self.spans]})
 
@@ -154,7 +165,7 @@ class Steering:
 
     def unsteered(self) -> Self:
         """The same prompt as a baseline."""
-        return self.replace(boost=0.0, guidance=0.0, heads=None, never=())
+        return self.replace(boost=0.0, guidance=0.0, heads=None, never=(), require=())
 
     def under(self, schedule: Schedule) -> Self:
         """With this in the place of its alpha, schedule or default. The anchor stays as it is."""
@@ -241,4 +252,4 @@ def _is_by_row(name: str, value: Any) -> bool:
     if not values.is_list(value := values.plain(value)):
         return False
     has_lists = len(value) > 0 and all(x is None or values.is_list(x) for x in value)
-    return has_lists if name in ("spans", "never", "examples") else name in _ONE_A_ROW
+    return has_lists if name in ("spans", "never", "examples", "require") else name in _ONE_A_ROW

@@ -7,7 +7,10 @@ from collections.abc import Collection, Mapping, Sequence, Set
 from numbers import Integral, Real
 from typing import Any
 
+from lapa2_ext.checks.check import Check, checks_from
+
 DEFAULT_ALPHA = 0.5
+DEFAULT_TRIES, MOST_TRIES, MOST_CHECKS = 6, 100, 100
 MOST_BANNED, LONGEST_BANNED = 100, 200  # a row's texts in `never`, and the characters of each
 
 
@@ -68,6 +71,22 @@ def never(name: str, value: Any) -> tuple[str, ...]:
                 f"a text in {name} has {len(item)} characters; the limit is {LONGEST_BANNED}"
             )
     return tuple(sorted(texts) if isinstance(texts, Set) else texts)
+
+
+def tries(name: str, value: Any) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not 1 <= int(value) <= MOST_TRIES
+    ):
+        raise ValueError(f"{name} must be a whole number from 1 to {MOST_TRIES}, not {value!r:.40}")
+    return int(value)
+
+
+def checks(name: str, value: Any) -> tuple[Check, ...]:
+    if is_list(value) and len(value) > MOST_CHECKS:
+        raise ValueError(f"{name} has {len(value)} checks; the limit is {MOST_CHECKS}")
+    return tuple(checks_from(value))
 
 
 def positions(name: str, value: Any) -> tuple[int, int]:

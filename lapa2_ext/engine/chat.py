@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerBase
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages, checked_messages, systems_of, text_of
 from lapa2_ext.control.steering import Steering
+from lapa2_ext.control.tries import warn_of
 from lapa2_ext.engine.core import EngineCore
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.engine.result import Result
-from lapa2_ext.engine.sampling import random_seed
 from lapa2_ext.engine.streamer import TextStreamer
 from lapa2_ext.hf import soft, support
 from lapa2_ext.hf.call import ending_on_error
@@ -110,12 +110,13 @@ class Chat:
         """The messages with the reply, and its result."""
         said = {"role": "user", "content": message} if isinstance(message, str) else message
         messages = [*self.messages, *([said] if isinstance(said, Mapping) else said or ())]
-        seed = random_seed(settings.get("seed"))
         with ending_on_error(settings.get("streamer")):
             engine, steering = self._engine_for(settings)
             group = engine.prepare(messages, steering, "the chat")
             self._keep_core(engine)
+            seed = engine.seed_for(settings.get("seed"))
             (result,) = engine.run([group], self._prompt_number(messages), seed)
+        warn_of([result.failed] * bool(result.failed and steering.fallback is None), 1)
         if not engine.continues_message:
             return [*messages, {"role": "assistant", "content": result.answer}], result
         *earlier, begun = messages

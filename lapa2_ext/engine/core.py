@@ -47,6 +47,7 @@ class EngineCore:
 
     def add(self, *sequences: Sequence) -> None:
         """Those of one call are sampled as a batch, so they need equal options and lengths."""
+        self._leave_batches()
         batch = SamplingBatch(self._model, self._tokenizer, [*sequences])
         self._batches.append(batch)
         for sequence in sequences:
@@ -76,7 +77,6 @@ class EngineCore:
     def truncate(self, sequence: Sequence, length: int) -> None:
         """It goes on after its first `length` new tokens, even if it had finished."""
         self.drop(sequence)
-        self._leave_batches()
         sequence.tokens, sequence.finish_reason = sequence.tokens[:length], None
         self.add(sequence)
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
@@ -10,8 +10,11 @@ from transformers import PreTrainedTokenizerBase
 from lapa2_ext.control import methods
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.soft import SoftPrefix
+from lapa2_ext.control.spans import Span
 from lapa2_ext.control.steering import Steering
+from lapa2_ext.control.tries import SAMPLING, warn_of
 from lapa2_ext.engine import generation_config, stock
+from lapa2_ext.engine.checked_reply import CheckedReply
 from lapa2_ext.engine.core import EngineCore
 from lapa2_ext.engine.options import max_new_tokens, split, with_defaults
 from lapa2_ext.engine.result import FinishReason, Result
@@ -19,7 +22,7 @@ from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.engine.sampling import random_seed
 from lapa2_ext.engine.scheduler import Scheduler
 from lapa2_ext.engine.sequence import RequestGroup, Seed, Sequence
-from lapa2_ext.engine.streamer import TextStreamer
+from lapa2_ext.engine.streamer import TextStreamer, stream_whole
 from lapa2_ext.hf import loading, models, soft, support
 from lapa2_ext.hf.head_files import heads_for
 from lapa2_ext.hf.models import Model
@@ -59,7 +62,8 @@ class Engine:
         self.builder = RequestBuilder(
             tokenizer, self._virtual, joint, template_options, self._window
         )
-        self._replies = Replies(tokenizer)
+        self._replies, self._tools = Replies(tokenizer), template_options.get("tools")
+        self._with_sampling: dict[int, dict[str, Any]] = {}
         self.continues_message = bool(template_options.get("continue_final_message"))
         self.options = with_defaults(self.model, self.given_options)
         self.scheduler = Scheduler(self.model, self.options, batch_size)
@@ -114,6 +118,12 @@ class Engine:
             self._is_steerable = True
         if steering.guidance and self._unsupported_reason:
             support.require_guidable(self.model)
+        if steering.require and (self.setting("num_beams") or 1) > 1:
+            raise ValueError(
+                "require tries one reply after another, so it cannot go with num_beams"
+            )
+        for rule in filter(None, (check.rule for check in steering.require)):  # each must be there
+            self.builder.from_prompt(prompt, steering.replace(spans=[Span(rule)]), name)
         return group
 
     def prepare_forced(
@@ -131,19 +141,59 @@ class Engine:
     ) -> list[Result]:
         names = (f"prompt {number}" for number in range(len(prompts)))
         groups = [*map(self.prepare, prompts, steerings, names)]
+        has_checks = any(group.steering.require for group in groups)
+        if (
+            has_checks
+            and self.options.get("streamer") is not None
+            and len(groups) * self.samples > 1
+        ):
+            raise ValueError("with require, a streamer can show only one text")
         try:
-            return [*self.run(groups, 0, random_seed(seed))]
+            results = [*self.run(groups, 0, self.seed_for(seed))]
         finally:
             self.core.clear()
+        kept = (
+            x for i, x in enumerate(results) if groups[i // self.samples].steering.fallback is None
+        )
+        warn_of([result.failed for result in kept if result.failed], len(results))
+        return results
+
+    def seed_for(self, given: int | None) -> int:
+        """A greedy call gives the same texts each time, even if a try of `require` samples."""
+        return random_seed(given if given is not None or self.setting("do_sample") else 0)
 
     def run(self, groups: Iterable[RequestGroup], first: int, seed: int) -> Iterator[Result]:
         """Each prompt's samples in turn. `first` is the first prompt's number in the job."""
-        sequences = (
-            self.sequence(group, Seed(seed % 2**64, number, sample))
-            for number, group in enumerate(groups, start=first)
-            for sample in range(self.samples)
-        )
+        checked: dict[Sequence, CheckedReply] = {}
+
+        def sequences() -> Iterator[Sequence]:
+            for number, group in enumerate(groups, start=first):
+                for sample in range(self.samples):
+                    sequence = self.sequence(group, Seed(seed % 2**64, number, sample))
+                    if group.steering.require:
+                        checked[sequence] = CheckedReply(self, sequence)
+                    yield sequence
+
+        def goes_on(sequence: Sequence, can_join: bool = True) -> bool:
+            """Whether it has a further pass in the running batch. Any other pass runs now."""
+            while sequence in checked and checked[sequence].goes_on():
+                if (is_for_core := self._is_for_core(sequence)) and can_join:
+                    return True
+                self._finish(is_for_core, [sequence])
+            return False
+
         self.core.drop_all()
+        for sequence in self._scheduled(sequences(), goes_on):
+            goes_on(sequence, can_join=False)
+            if (reply := checked.pop(sequence, None)) is None:
+                yield self.result(sequence.group, sequence.tokens, sequence.finish_reason)
+            else:
+                stream_whole(self.options.get("streamer"), sequence.group.ids, reply.result)
+                yield reply.result
+
+    def _scheduled(
+        self, sequences: Iterator[Sequence], goes_on: Callable[[Sequence], bool]
+    ) -> Iterator[Sequence]:
         parts: Iterable[tuple[bool, Iterator[Sequence]]] = itertools.groupby(
             sequences, self._is_for_core
         )
@@ -152,14 +202,24 @@ class Engine:
             parts = [(all(map(self._is_for_core, listed)), iter(listed))]
         for is_for_core, part in parts:
             if is_for_core and not self.scheduler.needs_static_batches:
-                finished = self.scheduler.continuously(self.core, part)
+                yield from self.scheduler.continuously(self.core, part, goes_on)
             else:
                 finish = functools.partial(self._finish, is_for_core)
-                finished = self.scheduler.in_batches(finish, part, pads=not is_for_core)
-            yield from (self.result(x.group, x.tokens, x.finish_reason) for x in finished)
+                yield from self.scheduler.in_batches(finish, part, pads=not is_for_core)
 
     def sequence(self, group: RequestGroup, seed: Seed) -> Sequence:
-        return Sequence(group, self._options_for(group), seed)
+        options = self._options_for(group)
+        if group.steering.require and options.get("streamer") is not None:
+            options = options | {"streamer": None}  # it is shown only the reply that is kept
+        return Sequence(group, options, seed)
+
+    def with_sampling(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The same object each time, so that the tries that sample are drawn as one batch."""
+        sampling = options | SAMPLING | {"do_sample": True}
+        return self._with_sampling.setdefault(id(options), sampling)
+
+    def tools_of(self, group: RequestGroup) -> list[Any]:
+        return [*((group.steering.chat_data or {}).get("tools") or self._tools or ())]
 
     def joins(self, group: RequestGroup) -> bool:
         """Whether the new tokens go on with a text, and do not open one."""

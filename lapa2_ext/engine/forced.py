@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch import Tensor
 from lapa2_ext.attention.layers import Layers
 from lapa2_ext.attention.share_recorder import ShareRecorder
 from lapa2_ext.engine.block_manager import Row
-from lapa2_ext.engine.engine import Engine
 from lapa2_ext.hf import models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
 from lapa2_ext.hf.cpu_linear import cpu_linear_layers
@@ -22,9 +21,12 @@ from lapa2_ext.hf.tables import span_table
 from lapa2_ext.hf.windows import WindowWarning
 from lapa2_ext.prompts.requests import Request
 
+if TYPE_CHECKING:
+    from lapa2_ext.engine.engine import Engine
+
 
 def logits(
-    engine: Engine,
+    engine: "Engine",
     requests: Sequence[Request],
     continuations: Sequence[list[int]],
     recorder: ShareRecorder | None = None,

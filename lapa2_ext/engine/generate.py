@@ -9,7 +9,8 @@ from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.methods import Method
 from lapa2_ext.control.schedules import Schedule
 from lapa2_ext.control.spans import Spans
-from lapa2_ext.control.steering import Examples, Never
+from lapa2_ext.control.steering import Examples, Never, Require
+from lapa2_ext.control.values import DEFAULT_TRIES
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.engine.result import Result
 from lapa2_ext.hf.call import ending_on_error
@@ -29,6 +30,9 @@ def generate(
     guidance: float | Sequence[float] = 0.0,
     never: Never = None,
     examples: Examples = None,
+    require: Require = None,
+    tries: int = DEFAULT_TRIES,
+    fallback: str | Sequence[str | None] | None = None,
     heads: HeadsFile | None = None,
     prefix: str | Sequence[str | None] | None = None,
     system: str | Sequence[str | None] | None = None,
@@ -48,8 +52,8 @@ def generate(
 ) -> list[Result]:
     """Continue each prompt, with the attention kept on parts of it.
 
-    `spans`, `boost`, `guidance`, `never`, `examples`, `prefix`, `system`, `alpha` and `anchor` also
-    take one value for each prompt.
+    `spans`, `boost`, `guidance`, `never`, `examples`, `require`, `fallback`, `prefix`, `system`,
+    `alpha` and `anchor` also take one value for each prompt.
 
     Args:
         prompts: each is a text, or a chat as a list of messages.
@@ -59,6 +63,11 @@ def generate(
         never: texts that may not appear in a reply, in any case.
         examples: turns that keep the rule, as a list of messages. They go after the system
             message, and are steered with it.
+        require: checks that a reply must pass, each a description such as "words<40", a function
+            of the reply or a `Check`. A reply that fails is mended, or tried again.
+        tries: the most tries for one reply.
+        fallback: the text of a reply that no try has made pass. By default that is the best try,
+            and you get a warning. Either way its `failed` names the checks.
         heads: a file from `lapa2 calibrate`, to use in the place of the default.
         prefix: a text to put before the prompt.
         system: a system message. The prompt is then the user's turn of a chat.

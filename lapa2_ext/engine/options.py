@@ -8,17 +8,18 @@ from transformers import (
     LogitsProcessorList,
     PrefixConstrainedLogitsProcessor,
     PreTrainedTokenizerBase,
+    StoppingCriteriaList,
 )
 
 from lapa2_ext.engine import generation_config
-from lapa2_ext.engine.sequence import Sequence
+from lapa2_ext.engine.sequence import Constraint, Sequence
 from lapa2_ext.hf import models
 from lapa2_ext.hf.models import Model
 from lapa2_ext.prompts import guards, probes
 
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_TOP_K = 200
-_MOST_SAMPLES = 100_000
+MOST_SAMPLES = 100_000
 _COUNTS = {"num_return_sequences": "samples", "num_beams": "beams"}
 _FOR_EVERY_TEMPLATE = {"tools", "documents", "chat_template"}
 _FOR_EVERY_TEMPLATE |= {"add_generation_prompt", "continue_final_message"}
@@ -69,6 +70,21 @@ def for_batch(
     return options | guards.guarded(options, tokenizer, requests, never, width)
 
 
+def with_constraint(options: dict[str, Any], constraint: Constraint, width: int) -> dict[str, Any]:
+    """For transformers' own loop, and one row whose prompt has this width."""
+
+    def restrict(ids: Tensor, scores: Tensor) -> Tensor:
+        constraint.restrict(ids[0, width:].tolist(), (scores := scores.clone())[0])
+        return scores
+
+    def is_over(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return ids.new_tensor([constraint.is_over(ids[0, width:].tolist())]).bool()
+
+    processors = LogitsProcessorList([*(options.get("logits_processor") or ()), restrict])
+    criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), is_over])
+    return options | {"logits_processor": processors, "stopping_criteria": criteria}
+
+
 def max_new_tokens(options: dict[str, Any], prompt_tokens: int) -> int:
     return int(options.get("max_new_tokens") or options["max_length"] - prompt_tokens)
 
@@ -85,9 +101,9 @@ def with_defaults(model: Model, given: dict[str, Any]) -> dict[str, Any]:
         options["max_new_tokens"] = DEFAULT_NEW_TOKENS
     counts = {name: models.generation_setting(model, options, name) or 1 for name in _COUNTS}
     for name, count in counts.items():
-        if count > _MOST_SAMPLES:
+        if count > MOST_SAMPLES:
             raise ValueError(
-                f"{count:,} {_COUNTS[name]} ({name}) exceed the limit of {_MOST_SAMPLES:,}"
+                f"{count:,} {_COUNTS[name]} ({name}) exceed the limit of {MOST_SAMPLES:,}"
             )
     samples, beams = counts.values()
     if not model.generation_config.do_sample and options.setdefault("do_sample", beams == 1):

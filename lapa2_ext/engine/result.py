@@ -1,6 +1,6 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lapa2_ext.control.messages import Messages
@@ -17,6 +17,8 @@ class Result:
     token_ids: list[int]
     reasoning: str = ""  # the start of a reasoning model's `text`, with its markers
     finish_reason: FinishReason = "stop"  # "length" if a limit cut the text off
+    failed: list[str] = field(default_factory=list)  # the checks of `require` that it still breaks
+    tries: int = 1
 
     @property
     def answer(self) -> str:

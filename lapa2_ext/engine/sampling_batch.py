@@ -80,7 +80,8 @@ class SamplingBatch:
             if (token := chosen.get(sequence)) is None:
                 continue
             sequence.tokens.append(token)
-            if is_stopped or token in config.end_tokens:
+            is_over = sequence.constraint and sequence.constraint.is_over(sequence.tokens)
+            if is_stopped or is_over or token in config.end_tokens:
                 sequence.finish_reason = "stop"
             elif is_late or len(sequence.tokens) >= self.max_new_tokens:
                 sequence.finish_reason = "length"
@@ -95,7 +96,11 @@ def next_tokens(batches: list[SamplingBatch], logits: Tensor) -> None:
     for _, alike in itertools.groupby(batches, lambda batch: id(batch.options)):
         own = [*alike]
         scores, config = [batch.scores(next(parts)) for batch in own], own[0].config
-        warped = config.warpers(None, torch.cat(scores) if scores[1:] else scores[0])
+        joined = torch.cat(scores) if scores[1:] else scores[0]
+        for row, sequence in enumerate(x for batch in own for x in batch.running):
+            if sequence.constraint is not None:
+                sequence.constraint.restrict(sequence.tokens, joined[row])
+        warped = config.warpers(None, joined)
         if config.do_sample:
             tokens, valid = draw(warped, [x.streams[y] for x in own for y in x.running])
         else:

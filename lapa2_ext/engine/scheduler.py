@@ -33,18 +33,23 @@ class Scheduler:
         has_minimum = models.generation_setting(model, options, "min_length")
         self._counts_padding = bool(has_minimum or not options.get("max_new_tokens"))
 
-    def continuously(self, core: EngineCore, given: Iterator[Sequence]) -> Iterator[Sequence]:
-        """A sequence joins as soon as there is room for it."""
+    def continuously(
+        self, core: EngineCore, given: Iterator[Sequence], goes_on: Callable[[Sequence], bool]
+    ) -> Iterator[Sequence]:
+        """A sequence joins as soon as there is room for it. When it has finished, `goes_on` may set
+        it up anew, and it then joins at once, while the cache still holds its prompt."""
         taken = collections.deque[Sequence]()  # and not yet yielded
         waiting = collections.deque[Sequence]()
 
-        def step(texts: int) -> None:
+        def step(texts: int) -> list[Sequence]:
             joining = [
                 waiting.popleft() for _ in range(min(texts - len(core.running), len(waiting)))
             ]
             for _, alike in itertools.groupby(joining, self._kind):
                 core.add(*alike)
+            running = [*core.running]
             core.step()
+            return [sequence for sequence in running if sequence.finish_reason]
 
         def start_again() -> None:
             core.clear()
@@ -60,7 +65,9 @@ class Scheduler:
         while take_more():
             with core.patched():
                 while take_more() and not taken[0].finish_reason:
-                    self._limit.run(step, len(core.running) + len(waiting), undo=start_again)
+                    left = len(core.running) + len(waiting)
+                    finished = self._limit.run(step, left, undo=start_again)
+                    waiting.extendleft([*filter(goes_on, finished)])
             while taken and taken[0].finish_reason:
                 yield taken.popleft()
 
@@ -92,10 +99,13 @@ class Scheduler:
 
     def _kind(self, sequence: Sequence) -> object:
         """Sequences of one kind can be sampled as a batch."""
-        return id(sequence.options), self._counts_padding and len(sequence.group.ids)
+        width = self._counts_padding and len(sequence.group.ids)
+        return id(sequence.options), len(sequence.tokens), width
 
     def _alike(self, sequences: list[Sequence], pads: bool) -> list[Sequence]:
         """As many of the first as can share a batch without a change to their texts."""
+        if pads and any(sequence.group.steering.require for sequence in sequences):
+            return sequences[:1]  # so that each has random numbers of its own
         if not self.whole:
             sequences = [*next(itertools.groupby(sequences, self._kind))[1]]
         room = support.padded_slots(self._model) - max_new_tokens(self._options, 0)

@@ -65,6 +65,8 @@ def score(
     engine, steerings = Engine.for_call(
         model, tokenizer, len(listed), options | {"batch_size": batch_size}
     )
+    if options.get("require"):
+        raise ValueError("score() writes no reply, so it takes no require")
     if unknown := sorted(engine.given_options):
         raise TypeError(f"score() takes no {unknown[0]}: it is not an option of the chat template")
 

@@ -1,7 +1,7 @@
 """What the engine works on, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -42,6 +42,15 @@ class Seed(NamedTuple):
     sample: int
 
 
+class Constraint(Protocol):
+    """It acts on one sequence, after the logits processors. Each method gets the new tokens."""
+
+    def restrict(self, reply: list[int], scores: Tensor) -> None:
+        """Changes the next token's scores, [vocabulary], in place."""
+
+    def is_over(self, reply: list[int]) -> bool: ...
+
+
 @dataclass(eq=False)
 class Sequence:
     """One sample of one prompt. Every branch of the method is fed its tokens."""
@@ -52,6 +61,7 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)  # the new ones, with any end token
     finish_reason: FinishReason | None = None
     history: Tensor | None = None  # [branches, tokens or more], as `Method.combine` takes it
+    constraint: Constraint | None = None
 
 
 def left_padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.attention.layers import Layers
-from lapa2_ext.engine.options import for_batch, max_new_tokens
+from lapa2_ext.engine.options import for_batch, max_new_tokens, with_constraint
 from lapa2_ext.engine.sequence import Sequence, left_padded
 from lapa2_ext.hf import call, models, support
 from lapa2_ext.hf.models import Model
@@ -26,6 +26,8 @@ def decode(
     options |= {"num_return_sequences": samples}
     requests = [x.group.requests[0] for x in prompts]
     ids, mask = left_padded([request.ids for request in requests], device)
+    if (constraint := sequences[0].constraint) is not None:
+        options = with_constraint(options, constraint, ids.shape[1])
     inputs = {"input_ids": ids, "attention_mask": mask.long(), "tokenizer": tokenizer}
     generate = functools.partial(model.generate, **inputs | options)
     seed = int(np.random.default_rng([*sequences[0].seed]).integers(2**63))

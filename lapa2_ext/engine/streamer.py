@@ -1,7 +1,9 @@
 """Showing a text as it is written."""
 
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from lapa2_ext.engine.result import Result
@@ -39,6 +41,18 @@ class TextStreamer:
             is_revised = not text.startswith(self._shown)
             self._write("\n" * is_revised + text.removeprefix(self._shown))
             self._shown = text
+
+
+def stream_whole(streamer: Any, prompt: list[int], result: Result) -> None:
+    """Shows a reply that is already written, if there is a streamer."""
+    if streamer is None:
+        return
+    if isinstance(streamer, TextStreamer):
+        streamer.read = lambda _: result
+    streamer.put(torch.tensor([prompt], device="cpu"))
+    for token in result.token_ids:
+        streamer.put(torch.tensor([token], device="cpu"))
+    streamer.end()
 
 
 class ReplyPrinter(TextStreamer):

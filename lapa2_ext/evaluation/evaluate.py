@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from lapa2_ext.evaluation import counting, intervals, judges, judging, rules, scorers, summaries
-from lapa2_ext.evaluation.checks import checks_from
+from lapa2_ext.checks import counting
+from lapa2_ext.checks.check import checks_from
+from lapa2_ext.checks.verdict import verdict
+from lapa2_ext.evaluation import intervals, judges, judging, rates, scorers, summaries
 from lapa2_ext.evaluation.texts import Text, read_texts
 from lapa2_ext.hf import loading
 
@@ -74,8 +76,8 @@ def evaluate(
             raise ValueError(f"{metric} needs {lack}")
     figures = {"format_version": FORMAT_VERSION, "texts": len(meter.texts)}
     if own:
-        figures |= rules.figures(
-            [rules.verdict(x.text, own, x.prefixes, x.prompt or "") for x in meter.texts]
+        figures |= rates.of_verdicts(
+            [verdict(x.text, own, x.prefixes, x.prompt or "") for x in meter.texts]
         )
     for metric in asked if asked or own else meter.possible():
         figures |= getattr(meter, metric)()
@@ -158,7 +160,7 @@ class _Meter:
         ids = self._ids(add_special_tokens=True)
         figures: dict[str, Any] = {}
         for n in (1, 2, 3):
-            figures |= counting.distinct(ids, n).under(f"dist{n}")
+            figures |= rates.distinct(ids, n).under(f"dist{n}")
         return figures | {"tokenizer": self.tokenizer_name or TOKENIZER}
 
     def repetition(self) -> dict[str, Any]:

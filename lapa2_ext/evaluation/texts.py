@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lapa2_ext.checks import counting
 from lapa2_ext.control.messages import SYSTEM_ROLES, words_of
 from lapa2_ext.control.reasoning import reasoning_in
-from lapa2_ext.evaluation import counting
 from lapa2_ext.records.columns import Columns, plain
 from lapa2_ext.records.reader import Format, Records
 from lapa2_ext.records.results import FORMAT_VERSION, from_table

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from lapa2_ext.checks.segments import sentence_ranges
 from lapa2_ext.control.messages import SYSTEM_ROLES
 from lapa2_ext.control.spans import Span
-from lapa2_ext.evaluation.segments import sentence_ranges
 from lapa2_ext.prompts.locator import Locator
 from lapa2_ext.prompts.requests import Layout, Request
 

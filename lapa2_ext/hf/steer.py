@@ -47,6 +47,7 @@ def steer(
     prefill: bool | None = None,
     echo_guard: bool | None = None,
     layers: Iterable[int] | None = None,
+    require: None = None,
 ) -> Iterator[None]:
     """Within this block, `model.generate` keeps its attention on parts of the prompt.
 
@@ -68,6 +69,7 @@ def steer(
         anchor_alpha: the anchor's strength, which turns it on; by default `alpha`, or else 0.5.
         prefill, echo_guard: replace these two arguments of every schedule.
         layers: the layers to bias, by number; by default, as the schedule has it.
+        require: it is refused, since the stock loop cannot try again.
     """
     settings = {**locals(), "model": (model := models.without_compile(model))}
     generate = _steered_generate(**settings)
@@ -116,6 +118,11 @@ def _checked(
     model: Model, tokenizer: PreTrainedTokenizerBase | None, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """As far as that can be done before the prompts are known."""
+    if settings.get("require") is not None:
+        raise ValueError(
+            "require needs to write a reply again, which model.generate cannot; "
+            "use lapa2_ext.generate or lapa2_ext.Chat"
+        )
     Steering.for_rows(None, **settings)
     if tokenizer is not None:
         loading.require_usable(tokenizer)

@@ -7,10 +7,10 @@ import reprlib
 import warnings
 from typing import Any
 
+from lapa2_ext.checks.check import Check, checks_from
 from lapa2_ext.control import values
 from lapa2_ext.control.messages import Messages, checked_examples, checked_messages, last_question
 from lapa2_ext.control.steering import Steering
-from lapa2_ext.evaluation.checks import Check, checks_from
 from lapa2_ext.jobs import recorded
 from lapa2_ext.prompts.chat import DATA
 from lapa2_ext.records.columns import plain
@@ -65,10 +65,10 @@ def settings_of(record: Record) -> dict[str, Any]:
     return {name: getattr(checked, name) for name in own}
 
 
-def checks_of(record: Record) -> list[Check]:
-    checks = _parsed("checks", given(record, "checks"))
-    if not isinstance(checks, str | list | None):
-        raise ValueError(f"checks must be a text or a list of texts, not {reprlib.repr(checks)}")
+def checks_of(record: Record, name: str = "checks") -> list[Check]:
+    checks = _parsed(name, given(record, name))
+    if not isinstance(checks, str | list | dict | None):
+        raise ValueError(f"{name} must be a text or a list of texts, not {reprlib.repr(checks)}")
     return checks_from(checks)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lapa2_ext.control.soft import SoftPrefix
 from lapa2_ext.engine.engine import Engine
+from lapa2_ext.engine.result import Result
 from lapa2_ext.engine.sequence import RequestGroup
 from lapa2_ext.hf import origins
 from lapa2_ext.jobs import recorded
@@ -78,3 +79,7 @@ class Generation(LongRun[InputRow]):
         results = self._engine.run(map(start, rows), first, self.settings["seed"])
         while own := [*itertools.islice(results, samples)]:
             yield [*map(self.filled, started.popleft(), own)]
+
+    def filled(self, blank: Line, result: Result) -> Line:
+        outcome = {"failed": result.failed, "tries": result.tries} if "max_tries" in blank else {}
+        return super().filled(blank, result) | outcome

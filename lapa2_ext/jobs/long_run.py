@@ -1,5 +1,6 @@
 """Running all records: in order, in constant memory, resumably, and in several processes."""
 
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -78,6 +79,10 @@ class LongRun(ABC, Generic[T]):
             blanks = map(self.blank, self._rows())
             done = earlier.resume(blanks, recorded.comparable) if earlier else 0
             done = processes.gather(done)[0]
+            stored = done * self._lines // self._count
+            outcomes = collections.Counter(
+                map(_outcome, itertools.islice(earlier.stored() if earlier else (), stored))
+            )
             # A bar would garble results that go to the same terminal.
             quiet = streams or not writes or (output is None and sys.stdout.isatty())
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -85,12 +90,14 @@ class LongRun(ABC, Generic[T]):
                 *columns, console=Console(stderr=True), disable=quiet, redirect_stdout=False
             )
             with bar, _saying_how_to_resume(output if writes else None):
-                stored = done * self._lines // self._count
                 task = bar.add_task("Writing", total=self._lines, completed=stored)
                 for lines in self._rounds(done, size):
                     if writer is not None:
                         writer.write(lines)
+                    outcomes.update(map(_outcome, lines))
                     bar.advance(task, len(lines))
+        if processes.rank() == 0 and (checked := outcomes[True] + outcomes[False]):
+            print(f"{outcomes[False]} of {checked} replies still fail a check", file=sys.stderr)
 
     def _rounds(self, done: int, size: int) -> Iterator[list[Line]]:
         """Several processes each take an equal part of the next rows. One alone runs on."""
@@ -105,6 +112,11 @@ class LongRun(ABC, Generic[T]):
             lines = [*itertools.chain(*self.results(iter(own), done + first, size))]
             yield [*itertools.chain(*processes.gather(lines))]
             done += len(taken)
+
+
+def _outcome(line: Line) -> bool | None:
+    """Whether it passes its checks, or None if it has none. A table holds a list as JSON."""
+    return line.get("failed") in ([], "[]") if line.get("max_tries") else None
 
 
 @contextlib.contextmanager

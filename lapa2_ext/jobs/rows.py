@@ -90,6 +90,7 @@ class RowFlags:
             has_schedule = "alpha" in own or "schedule" in own
             changes = dict.fromkeys(("alpha", "schedule", "heads", "echo_guard") * has_schedule)
             changes |= own | {"never": (*self.steering.never, *own.get("never", ()))}
+            changes["require"] = (*self.steering.require, *cells.checks_of(record, "require"))
             if examples := cells.examples_of(record):
                 changes["examples"] = examples
             if method.system or not isinstance(prompt, str):
@@ -123,6 +124,9 @@ class RowFlags:
         optional: tuple[str, ...] = ("messages", "spans", "boost", "prefill", "guidance", "never")
         optional += () if examples else ("examples",)  # a row's own are among its other fields
         shown |= {name: given[name] for name in optional if name in given}
+        if steering.require:
+            shown |= {"require": given["require"], "max_tries": steering.tries}
+            shown |= {"fallback": steering.fallback, "failed": None, "tries": None}
         passed = {x: y for x, y in record.fields.items() if x not in ("prompt", *ROW_SETTINGS)}
         if cells.given(record, "messages") and cells.has_spare_prompt(record, prompt):
             passed["prompt"] = record.fields["prompt"]

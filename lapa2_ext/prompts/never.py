@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lapa2_ext.checks.texts import folded
 from lapa2_ext.control.reasoning import MARKERS
-from lapa2_ext.control.texts import folded
 from lapa2_ext.prompts.vocabulary import Vocabulary, vocabulary_of
 
 _SEAM = re.compile(r"(?<=[^\W\d_])(?=\d)|(?<=\d)(?=[^\W\d_])")  # between a letter and a digit

@@ -1,7 +1,8 @@
 """From a reply's tokens to its text, with the reasoning kept apart from the answer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -46,6 +47,25 @@ class Replies:
         if 0 not in names and "/" not in names[last]:
             return ""
         return new_text(self._tokenizer, ids[: last + 1], joins, special=True)
+
+
+def is_tool_call(
+    tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], tools: Sequence[Any]
+) -> bool:
+    return bool(tools) and calls_one_of(tools, decode(tokenizer, ids))
+
+
+def calls_one_of(tools: Sequence[Any], text: str) -> bool:
+    """Whether the text names one of them as a call does: after a marker, in JSON, or as code."""
+    described = (
+        x.get("function", x) if isinstance(x, Mapping) else {"name": x.__name__} for x in tools
+    )
+    names = "|".join(re.escape(str(tool.get("name"))) for tool in described)
+    marker = r"[<\[][^<>\[\]\n]{0,20}(?:tool|call|function|python)[^\n]{0,40}?\s*"
+    forms = (
+        rf"{marker}\b(?:{names})\b|[\"']name[\"']\s*:\s*[\"'](?:{names})[\"']|\A\W*(?:{names})\("
+    )
+    return bool(tools and re.search(forms, text, re.IGNORECASE))
 
 
 def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:

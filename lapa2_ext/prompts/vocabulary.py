@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from transformers import PreTrainedTokenizerBase
 
-from lapa2_ext.control.texts import folded
+from lapa2_ext.checks.texts import folded
 from lapa2_ext.prompts.tokens import CONTINUATION, PARTIAL, anchor_of, bytes_named, special_tokens
 
 _MARKUP = re.compile(r"\s*[<\[].+[>\]]\s*")

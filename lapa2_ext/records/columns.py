@@ -5,7 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 # What a row of prompts may set for itself.
-ROW_SETTINGS = ("prefix", "system", "messages", "spans", "boost", "alpha", "schedule", "never")
+ROW_SETTINGS = (
+    "prefix",
+    "system",
+    "messages",
+    "spans",
+    "boost",
+    "alpha",
+    "schedule",
+    "never",
+    "require",
+)
 
 
 def plain(name: str) -> str:

@@ -14,6 +14,7 @@ from lapa2_ext.records.results import Line, layout_for
 
 DIGEST = "job_digest"  # the field that stands for all that a line does not show of its job
 FINISH_REASON = "finish_reason"
+_OUTCOME = ("text", FINISH_REASON, "failed", "tries")
 
 
 def takes_field(path: Path, name: str) -> bool:
@@ -110,9 +111,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                     raise self._refusal("it does not begin like the results of this input")
 
     def _require_same(self, stored: Line, line: Line, row: int) -> None:
-        for name in [
-            name for name in (*line, *stored) if name not in ("text", FINISH_REASON, DIGEST)
-        ]:
+        for name in [name for name in (*line, *stored) if name not in (*_OUTCOME, DIGEST)]:
             if repr(old := stored.get(name)) != repr(new := line.get(name)):  # NaN is not itself
                 raise self._refusal(
                     f"its row {row} has the {name} {reprlib.repr(old)}, "

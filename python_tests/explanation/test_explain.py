@@ -20,7 +20,7 @@ from support.rules import default_log_p, layout_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lapa2_ext import Air, Constant, HeadFloor, Schedule, explain, generate, score
-from lapa2_ext.evaluation.segments import sentence_ranges
+from lapa2_ext.checks.segments import sentence_ranges
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
 CHAT, REPLY = chat("Ab cd. Ef gh!\n- ij B", "Cab", "abF", "Gcd H"), "kl mn"

@@ -1,13 +1,10 @@
-"""The measures that need no model: diversity, repetition and echoes."""
+"""Counting what a text repeats, of itself or of its prefix."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import regex
-
-from lapa2_ext.evaluation import intervals
 
 T = TypeVar("T")
 
@@ -33,17 +30,6 @@ _DENIAL = re.compile(r"\b(never|not|avoid)\b|n['\u2019]t\b", re.IGNORECASE)
 
 def ngrams(items: Sequence[T], n: int) -> list[tuple[T, ...]]:
     return [tuple(items[i : i + n]) for i in range(len(items) - n + 1)]
-
-
-def distinct(texts: Sequence[Sequence[int]], n: int) -> intervals.Estimate:
-    """Dist-n: the distinct n-grams of all texts together, over their tokens."""
-    sets = [set(ngrams(ids, n)) for ids in texts]
-    owners, tokens = Counter(gram for grams in sets for gram in grams), sum(map(len, texts))
-    left_out = [
-        (len(owners) - sum(owners[gram] == 1 for gram in grams)) / max(tokens - len(ids), 1)
-        for ids, grams in zip(texts, sets, strict=True)
-    ]
-    return intervals.jackknife(len(owners) / max(tokens, 1), left_out)
 
 
 def repetition(ids: Sequence[object]) -> float:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import regex
 
-from lapa2_ext.evaluation import counting, segments
-from lapa2_ext.evaluation.segments import words_of
+from lapa2_ext.checks import counting, segments
+from lapa2_ext.checks.segments import words_of
 
 _MOST_REPETITION = 0.3  # of word trigrams
 _LOOP_WORDS, _LOOP_TIMES = 6, 3
@@ -68,6 +68,11 @@ def _stutters(run: re.Match[str]) -> bool:
     return not re.fullmatch(r"[\d,. ]+", run[1]) or run[0].count(run[1]) > _MOST_EQUAL_DIGITS
 
 
+def is_statement(sentence: str) -> bool:
+    """Whether this sentence of a system message tells a fact, and gives no order."""
+    return bool(_STATEMENT.match(sentence)) and not _ORDER.search(sentence)
+
+
 def recites(reply: str, rules: Iterable[str], demanded: Sequence[str] = ()) -> bool:
     """Six words of a rule in a row, or a whole shorter sentence of at least four. A fact, what the
     rule quotes and what a check demands may be said."""
@@ -76,7 +81,7 @@ def recites(reply: str, rules: Iterable[str], demanded: Sequence[str] = ()) -> b
     for rule in rules:
         rest = re.sub(counting.QUOTED, "\0", counting.without_demands(rule, demanded))
         for sentence in re.split(r"(?<=[.!?])\s+|\n", rest):
-            if _STATEMENT.match(sentence) and not _ORDER.search(sentence):
+            if is_statement(sentence):
                 continue
             parts = [words_of(part) for part in sentence.split("\0")]
             length = max(min(sum(map(len, parts)), _RECITAL_WORDS), _SHORTEST_RULE)

@@ -2,21 +2,22 @@ import random
 
 import pytest
 
-from lapa2_ext.evaluation import counting, intervals
+from lapa2_ext.checks import counting
+from lapa2_ext.evaluation import intervals, rates
 
 
 def test_dist_pools_the_texts_and_divides_by_tokens():
     texts = [[1, 2, 1, 2], [1, 2, 3], []]
-    assert [counting.distinct(texts, n).value for n in (1, 2, 3)] == [3 / 7, 3 / 7, 3 / 7]
-    assert counting.distinct([[1, 2], [3, 4]], 2).value == 2 / 4  # none across two texts
+    assert [rates.distinct(texts, n).value for n in (1, 2, 3)] == [3 / 7, 3 / 7, 3 / 7]
+    assert rates.distinct([[1, 2], [3, 4]], 2).value == 2 / 4  # none across two texts
 
 
 def test_the_interval_of_dist_is_a_jackknife():
     draw = random.Random(0)
     texts = [draw.choices(range(30), k=draw.randint(5, 40)) for _ in range(20)]
-    left_out = [counting.distinct(texts[:i] + texts[i + 1 :], 2).value for i in range(20)]
+    left_out = [rates.distinct(texts[:i] + texts[i + 1 :], 2).value for i in range(20)]
     variance = 19 / 20 * sum((x - sum(left_out) / 20) ** 2 for x in left_out)
-    value, (low, high) = counting.distinct(texts, 2)
+    value, (low, high) = rates.distinct(texts, 2)
     assert (value - low, high - value) == pytest.approx([1.96 * variance**0.5] * 2)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import regex
 from icu4py.breakers import SentenceBreaker, WordBreaker
 
-from lapa2_ext.control.texts import folded
+from lapa2_ext.checks.texts import folded
 
 LIST_MARK = regex.compile(
     r"^[ \t]*(?:[-*+\u2013][ \t]|[•‣◦▪●○■・·]|\d+[.)][ \t]|\d+[、\uff0e\uff09](?!\d))[ \t]*",

@@ -1,0 +1,1 @@
+"""What a program can tell of a reply from its text: whether it keeps a rule, and is sound."""

@@ -1,0 +1,132 @@
+"""`require=`: which tries a reply gets, and which of them it keeps. It knows no model."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from lapa2_ext.checks.check import Check
+from lapa2_ext.checks.mending import Mender
+from lapa2_ext.checks.rules import in_words, rules_for
+from lapa2_ext.checks.verdict import Verdict, verdict
+from lapa2_ext.control.messages import Messages, last_question, systems_of, with_rule_repeated
+from lapa2_ext.control.spans import Span
+from lapa2_ext.control.steering import Steering
+
+T = TypeVar("T")
+
+SAMPLING = {"temperature": 0.8, "top_k": 40}  # for a try that samples, if the call is greedy
+_MOST_SPANS = 4  # that a try adds
+
+
+class Help(NamedTuple):
+    """What a try gets beyond the call's own settings."""
+
+    boost: float = 0.0  # on the broken rules, as a factor on the call's
+    reminder: bool = False  # they are repeated after the user's last message
+    guidance: float = 0.0
+    samples: bool = False
+
+
+# From the second try on, and then again from the first that samples. docs/require.md has figures.
+LADDER = (
+    Help(1.5, reminder=True),
+    Help(2.0),
+    Help(1.5, reminder=True, guidance=1, samples=True),
+    Help(1.5, samples=True),
+    Help(2.0, reminder=True, samples=True),
+)
+
+
+class Try(NamedTuple):
+    number: int  # from 0
+    prompt: str | Messages
+    steering: Steering
+    samples: bool
+    is_last: bool
+
+
+class Tries(Generic[T]):
+    """Iterate over it, and `judge` the reply of each try. It ends at the first that passes."""
+
+    def __init__(
+        self, prompt: str | Messages, steering: Steering, samples: bool, can_guide: bool
+    ) -> None:
+        self._prompt, self._steering, self._question = prompt, steering, last_question(prompt)
+        self._samples, self._can_guide = samples, can_guide
+        self._rules = systems_of(prompt) or steering.texts()
+        applying = (x for x in steering.require if x.applies_to(self._question))
+        self.checks = [Check(x.test, x.rule, name=x.name) for x in applying]
+        self.mender = Mender(self.checks)
+        self._judged: list[tuple[Verdict, bool, T]] = []
+        self._first_answer: str | None = None
+
+    def __iter__(self) -> Iterator[Try]:
+        ladder = itertools.chain([Help()], LADDER, itertools.cycle(x for x in LADDER if x.samples))
+        greedy = []
+        while len(self._judged) < self._steering.tries and not self._has_passed():
+            given = next(ladder)
+            own, samples = self._helped_by(given), given.samples or self._samples
+            if samples or own not in greedy:
+                greedy += [own] * (not samples)
+                number = len(self._judged)
+                yield Try(number, *own, samples, number + 1 == self._steering.tries)
+
+    def judge(self, answer: str, reply: T, is_fragment: bool = False) -> None:
+        """A fragment was stopped when it had failed, and is kept only if there is nothing else."""
+        self._first_answer = self._first_answer or answer
+        found = verdict(answer, self.checks, self._rules, self._question, self._first_answer)
+        if self.mender.says_nothing(answer):
+            found = found._replace(fault="says nothing")
+        if is_fragment and found.is_good:
+            found = found._replace(fault="is cut off")
+        self._judged.append((found, is_fragment, reply))
+
+    def exempt(self, reply: T) -> None:
+        """For a tool call."""
+        self._judged.append((Verdict([], None), False, reply))
+
+    def best(self) -> tuple[T, list[str], int]:
+        """The reply to keep, what it still breaks, and the number of tries."""
+        found, _, reply = min(
+            self._judged, key=lambda x: (x[1], bool(x[0].fault), len(x[0].failed))
+        )
+        unsound = [f"sound: it {found.fault}"] if found.fault else []
+        return reply, [*found.failed, *unsound], len(self._judged)
+
+    def _has_passed(self) -> bool:
+        return any(found.is_good for found, *_ in self._judged)
+
+    def _helped_by(self, given: Help) -> tuple[str | Messages, Steering]:
+        """A reply that is only unsound has had too much help, and so its next try gets none."""
+        prompt, steering = self._prompt, self._steering
+        names = {name for found, *_ in self._judged for name in found.failed}
+        if not (broken := [check for check in self.checks if check.name in names]):
+            return prompt, steering
+        rules = [rules_for(check, self._rules) for check in broken]
+        if steering.boost > 0 and given.boost:
+            texts = [*dict.fromkeys(itertools.chain(*rules))]
+            if steering.has_rule(prompt) and 0 < len(texts) <= _MOST_SPANS:
+                spans = (Span(text, boost=given.boost) for text in texts)
+                steering = steering.replace(spans=(*(steering.spans or ()), *spans))
+            else:
+                steering = steering.replace(boost=steering.boost * given.boost)
+            steering = steering.replace(
+                guidance=max(steering.guidance, given.guidance * self._can_guide)
+            )
+        if given.reminder and steering.is_chat(prompt):
+            # To repeat a forbidden word would invite it.
+            pairs = (x for x in zip(broken, rules, strict=True) if x[0].parsed.kind != "never")
+            said = dict.fromkeys(x for check, own in pairs for x in own or [in_words(check)])
+            if reminder := " ".join(filter(None, said)):
+                chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+                prompt = with_rule_repeated(chat, reminder)
+        return prompt, steering
+
+
+def warn_of(failures: Sequence[Sequence[str]], replies: int) -> None:
+    """Once, for all the replies of a call that still break something and have no fallback."""
+    if failures:
+        names = ", ".join(dict.fromkeys(itertools.chain(*failures)))
+        which = "the reply" if replies == 1 else f"{len(failures)} of {replies} replies"
+        warnings.warn(f"no try passed for {which}; .failed has {names:.300}", stacklevel=4)
