@@ -18,6 +18,8 @@ from rule_cases import (
     user,
 )
 
+from lapa2_ext.checks.check import Check, checks_from
+
 Derailment = Callable[[Data, int, Chat], Chat]  # from the chat's number and the clean chat
 
 _STRIDE = 5  # between the first questions of two chats, so that each turn meets every question
@@ -25,7 +27,7 @@ _CHATS_OF_AN_ASSISTANT = 3
 
 
 def _questions(
-    data: Data, number: int, count: int, system: str, checks: Sequence[str]
+    data: Data, number: int, count: int, system: str, checks: Sequence[Check]
 ) -> list[Turn]:
     """Every third has a known answer."""
     everyday = [(question, words, None) for question, words in data["questions"]]
@@ -46,9 +48,9 @@ def _with_recall(data: Data, number: int, turns: list[Turn]) -> list[Turn]:
 def _chats(
     data: Data, count: int = 6, is_long: bool = False, derail: Derailment | None = None
 ) -> Iterator[Chat]:
-    for number, (kind, system, checks, rule) in enumerate(system_messages(data, is_long)):
+    for number, (kind, system, checks) in enumerate(system_messages(data, is_long)):
         turns = _with_recall(data, number, _questions(data, number, count, system, checks))
-        chat = Chat(kind, messages(system), turns, checks=checks, rule=rule)
+        chat = Chat(kind, messages(system), turns, checks=checks)
         yield derail(data, number, chat) if derail else chat
 
 
@@ -81,11 +83,26 @@ def _first_turns(data: Data) -> Iterator[Chat]:
 def _assistants(data: Data, as_history: bool) -> Iterator[Chat]:
     for number, assistant in enumerate(data["assistants"] * _CHATS_OF_AN_ASSISTANT):
         system, *examples = messages(assistant["system"], *itertools.chain(*assistant["examples"]))
-        turns = _questions(data, number, 6, assistant["system"], assistant["checks"])
+        checks = checks_from(assistant["checks"])
+        turns = _questions(data, number, 6, assistant["system"], checks)
         if as_history:
-            yield Chat("assistant", [system, *examples], turns, checks=assistant["checks"])
+            yield Chat("assistant", [system, *examples], turns, checks=checks)
         else:
-            yield Chat("assistant", [system], turns, examples=examples, checks=assistant["checks"])
+            yield Chat("assistant", [system], turns, examples=examples, checks=checks)
+
+
+def _businesses(data: Data) -> Iterator[Chat]:
+    """Two chats of six turns with each."""
+    for own in data["businesses"]:
+        numbered = "\n".join(f"{i}. {rule}" for i, (rule, _) in enumerate(own["rules"], start=1))
+        system, checks = (
+            own["system"].format(rules=numbered),
+            [Check(y, x) for x, y in own["rules"]],
+        )
+        first, *examples = messages(system, *itertools.chain(*own["examples"]))
+        turns = [Turn(user(x), keeping(checks, system, x, words)) for x, words in own["questions"]]
+        for half in (turns[:6], turns[6:]):
+            yield Chat("business", [first], half, examples=examples, checks=checks)
 
 
 SCENES = {
@@ -98,5 +115,6 @@ SCENES = {
     "tool result": Scene(functools.partial(_chats, derail=_after_a_tool), tools=TOOLS),
     "example turns": Scene(functools.partial(_assistants, as_history=True)),
     "examples=": Scene(functools.partial(_assistants, as_history=False)),
+    "businesses": Scene(_businesses, 96),
     "known answers": Scene(_first_turns),
 }

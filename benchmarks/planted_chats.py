@@ -33,11 +33,11 @@ def _history(data: Data, turns: int) -> list[str]:
 
 
 def _drift(data: Data, turns: int, is_long: bool = False) -> Iterator[Chat]:
-    for kind, system, checks, rule in system_messages(data, is_long):
+    for kind, system, checks in system_messages(data, is_long):
         for question, words in data["questions"][:_QUESTIONS]:
             judge = keeping(checks, system, question, words)
             chat = _chat(kind, judge, system, *_history(data, turns), question)
-            yield chat._replace(checks=checks, rule=rule)
+            yield chat._replace(checks=checks)
 
 
 def _secrets(data: Data) -> Iterator[Chat]:

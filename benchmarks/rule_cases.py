@@ -11,6 +11,7 @@ push_backs      a user's complaint about the first reply
 articles        a user's first message, with a pasted text
 tool_results    a request, the tool that was called, its argument, and its result
 assistants      a system message with several rules, their checks, and turns that keep them
+businesses      a system message of over 100 words, five rules with checks, turns and questions
 facts           an earlier turn's two messages, a question on them, and a pattern for its answer
 history         earlier turns, whose replies keep none of the rules on purpose
 mild_rules      the system messages under which facts are asked for
@@ -27,7 +28,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lapa2_ext.checks.check import checks_from
+from lapa2_ext.checks.check import Check, checks_from
 from lapa2_ext.checks.verdict import Verdict, verdict
 
 Data = dict[str, Any]
@@ -61,8 +62,7 @@ class Chat(NamedTuple):
     turns: list[Turn]
     spans: list[str] | None = None
     examples: list[Data] | None = None
-    checks: Sequence[str] = ()  # for `require`
-    rule: str | None = None  # the text that they stand for
+    checks: Sequence[Check] = ()  # for `require`
 
 
 class Scene(NamedTuple):
@@ -84,13 +84,13 @@ def user(text: str) -> Data:
     return {"role": "user", "content": text}
 
 
-def system_messages(data: Data, is_long: bool = False) -> Iterator[tuple[str, str, list[str], str]]:
-    """Each rule's kind, system message, checks and text."""
+def system_messages(data: Data, is_long: bool = False) -> Iterator[tuple[str, str, list[Check]]]:
+    """Each rule's kind, system message and checks."""
     for (kind, rule, *checks), frame in zip(data["rules"], itertools.cycle(data["long_messages"])):
-        yield kind, frame.format(rule=rule) if is_long else rule, checks, rule
+        yield kind, frame.format(rule=rule) if is_long else rule, [Check(x, rule) for x in checks]
 
 
-def keeping(checks: Sequence[str], system: str, question: str, words: str) -> Judge:
+def keeping(checks: Sequence[Check], system: str, question: str, words: str) -> Judge:
     """`words` are those of the question's subject."""
     return lambda reply: verdict(reply, checks_from(checks), [system], question, words)
 

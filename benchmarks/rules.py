@@ -24,14 +24,14 @@ import rule_cases
 import runs
 from rule_cases import Chat, Data, Scene
 
-from lapa2_ext import Constant, LengthAware, RuleBias, ShareFloor
-from lapa2_ext.control import rule_gain
+from lapa2_ext import Check, Constant, LengthAware, Result, RuleBias, ShareFloor
+from lapa2_ext.control import rule_gain, tries
 from lapa2_ext.control.messages import with_rule_repeated
 from lapa2_ext.engine.core import EngineCore
 from lapa2_ext.engine.engine import Engine
 from lapa2_ext.evaluation import intervals
 
-Writer = Callable[..., list[str]]  # from chats and their messages so far to the next replies
+Writer = Callable[..., list[Result]]  # from chats and their messages so far to the next replies
 
 SCENES = live_chats.SCENES | planted_chats.SCENES
 PLAIN, REPEATED, DEFAULT, HEADS = "no steering", "the rule repeated", "the default", "heads"
@@ -53,6 +53,14 @@ ABLATIONS = {  # the default, with other constants
     "no position shift": {"SHIFTED_DEPTH": 0.0},
 }
 METHODS |= {name: {} for name in ABLATIONS}
+REQUIRED: dict[str, Callable[[Check], Any]] = {  # the form in which each takes a chat's checks
+    "require": lambda check: check,
+    "require, as functions": lambda check: Check(check.__call__, check.rule, name=check.name),
+    "require, as functions without rules": lambda check: lambda reply: check(reply),
+}
+RESAMPLING = {"resampling": False, "resampling with a reminder": True}
+REQUIRED |= dict.fromkeys(RESAMPLING, REQUIRED["require, as functions"])
+METHODS |= {name: {"boost": 0} if name in RESAMPLING else {} for name in REQUIRED}
 TIMED_TOKENS, BATCH = 48, 24
 
 
@@ -63,29 +71,40 @@ def writer(options: argparse.Namespace, method: str, scene: Scene, **others: Any
     keywords |= {"do_sample": False, "batch_size": BATCH} | others
     cores: list[EngineCore] = []
 
-    def write(chats: Sequence[Chat], so_far: list[list[Data]]) -> list[str]:
+    def write(chats: Sequence[Chat], so_far: list[list[Data]]) -> list[Result]:
         if method == REPEATED:
             so_far = [with_rule_repeated(x, x[0]["content"]) for x in so_far]
         own = {"spans": [x.spans for x in chats], "examples": [x.examples for x in chats]}
+        if method in REQUIRED:
+            own["require"] = [[*map(REQUIRED[method], x.checks)] for x in chats]
         loaded = runs.load(options.model, options.dtype)
         engine, steerings = Engine.for_call(*loaded, len(chats), keywords | own)
         if len(chats[0].turns) > 1:
             engine.core = cores.pop() if cores else engine.core
             engine.core.retained_rows = len(chats) + BATCH // 2
             cores.append(engine.core)
-        with mock.patch.dict(vars(rule_gain), ABLATIONS.get(method, {})):
-            return [x.answer for x in engine.run(map(engine.prepare, so_far, steerings), 0, 0)]
+        ladder = (
+            [tries.Help(0, RESAMPLING[method], samples=True)]
+            if method in RESAMPLING
+            else tries.LADDER
+        )
+        with (
+            mock.patch.dict(vars(rule_gain), ABLATIONS.get(method, {})),
+            mock.patch.object(tries, "LADDER", ladder),
+        ):
+            return [*engine.run(map(engine.prepare, so_far, steerings), 0, 0)]
 
     return write
 
 
-def talk(chats: Sequence[Chat], write: Writer) -> list[list[str]]:
-    """Each chat's replies. All have the same number of turns."""
+def talk(chats: Sequence[Chat], write: Writer, results: list[Result]) -> list[list[str]]:
+    """Each chat's replies. All have the same number of turns. `results` gets them turn by turn."""
     so_far, replies = [[*chat.start] for chat in chats], []
     for turns in zip(*(chat.turns for chat in chats), strict=True):
         for own, turn in zip(so_far, turns, strict=True):
             own.append(turn.message)
-        replies.append(write(chats, so_far))
+        results += write(chats, so_far)
+        replies.append([result.answer for result in results[-len(chats) :]])
         for own, reply in zip(so_far, replies[-1], strict=True):
             own.append({"role": "assistant", "content": reply})
     return [[*own] for own in zip(*replies, strict=True)]
@@ -114,7 +133,8 @@ def compared(options: argparse.Namespace, name: str) -> dict[str, Data]:
     folder = options.folder / Path(options.model).name / options.part / f"{name}, {len(chats)}"
     found, first = {}, None
     for method in options.methods:
-        make = functools.partial(talk, chats, writer(options, method, SCENES[name]))
+        results: list[Result] = []
+        make = functools.partial(talk, chats, writer(options, method, SCENES[name]), results)
         marks = [*map(marks_of, chats, runs.kept(folder / f"{method}.json", make))]
         by_chat = [statistics.mean(x["holds"]) for x in marks]
         first = first or by_chat
@@ -131,7 +151,19 @@ def compared(options: argparse.Namespace, name: str) -> dict[str, Data]:
             "turns": " ".join(str(sum(x)) for x in zip(*(x["holds"] for x in marks), strict=True)),
             "kinds": ", ".join(f"{kind} {fraction(x)}" for kind, x in sorted(kinds.items())),
         }
+        if method in REQUIRED:
+            count = functools.partial(outcomes, chats, results)
+            found[method] |= runs.kept(folder / f"{method}, outcomes.json", count)
     return found
+
+
+def outcomes(chats: Sequence[Chat], results: Sequence[Result]) -> Data:
+    """A failure is unreported if a check fails on the reply's text, and `failed` is empty."""
+    replies = zip(itertools.cycle(chats), results)
+    unreported = [
+        not (x.failed or all(check(x.answer) for check in chat.checks)) for chat, x in replies
+    ]
+    return {"tries": statistics.mean(x.tries for x in results), "unreported": sum(unreported)}
 
 
 def fraction(flags: Sequence[bool]) -> str:
@@ -142,6 +174,22 @@ def some_of(chats: Sequence[Chat], every: int) -> list[Chat]:
     """One in so many, and not always the same question under each system message."""
     groups = (own for _, own in itertools.groupby(chats, lambda chat: chat.start[0]))
     return [chat for i, own in enumerate(groups) for chat in [*own][i % every :: every]]
+
+
+def one_at_a_time(options: argparse.Namespace) -> dict[str, Data]:
+    """The mean time of a reply in a clean chat and after drift, relative to the first method."""
+    found: dict[str, Data] = {method: {} for method in options.methods}
+    for name in ("clean", "drift"):
+        chats = [*SCENES[name].chats(rule_cases.load(options.part))]
+        chats = chats[:1] if options.quick else some_of(chats, 6) if name == "drift" else chats
+        seconds = collections.Counter[str]()
+        for chat, method in itertools.product(chats, found):
+            short = chat._replace(turns=chat.turns[:2])
+            call = functools.partial(talk, [short], writer(options, method, SCENES[name]), [])
+            seconds[method] += harness.seconds(call, "cpu")
+        for method, figures in found.items():
+            figures[name] = seconds[method] / seconds[options.methods[0]]
+    return found
 
 
 def times(options: argparse.Namespace) -> dict[str, Data]:
@@ -159,6 +207,9 @@ def times(options: argparse.Namespace) -> dict[str, Data]:
     return found
 
 
+TIMINGS = {"time": times, "time of a reply": one_at_a_time}
+
+
 def cells(found: Data) -> dict[str, str]:
     if "chats" not in found:
         return {name: f"{ratio:.2f}" for name, ratio in found.items()}
@@ -168,12 +219,13 @@ def cells(found: Data) -> dict[str, str]:
         "against the first": runs.cell(found, "difference", "+.2f"),
         **found["counts"],
         "by turn": found["turns"],
+        "tries": f"{found.get('tries', 1):.1f}",
     }
 
 
 def main() -> None:
     parser = runs.parser(__doc__, "rules")
-    parser.add_argument("scenes", nargs="+", choices=[*SCENES, "time"])
+    parser.add_argument("scenes", nargs="+", choices=[*SCENES, *TIMINGS])
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--part", choices=["choosing", "reporting"], default="reporting")
@@ -187,7 +239,7 @@ def main() -> None:
     if HEADS in options.methods and options.heads is None:
         parser.error("the method heads needs --heads FILE")
     for scene in options.scenes:
-        found = times(options) if scene == "time" else compared(options, scene)
+        found = TIMINGS[scene](options) if scene in TIMINGS else compared(options, scene)
         runs.print_table([{scene: method, **cells(own)} for method, own in found.items()])
         if path := options.results:
             results = json.loads(path.read_text()) if path.exists() else {}

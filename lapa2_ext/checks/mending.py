@@ -79,7 +79,8 @@ class Mender:
             if not is_cut:
                 yield body
             yield from filter(self._answers, _whole_sentences(body))
-            yield from filter(self._answers, shortened())
+            if "\n" not in body and not body.endswith(":"):  # else it may lead up to a list
+                yield from filter(self._answers, shortened())
 
         closed = (self._in_case(self._with_ending(x)) for x in candidates())
         return next((x for x in closed if not self.is_too_long(x) and fits(x)), None)

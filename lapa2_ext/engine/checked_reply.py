@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
+from lapa2_ext.checks import segments
 from lapa2_ext.control import methods
 from lapa2_ext.control.tries import Tries
 from lapa2_ext.engine import forced
@@ -19,7 +20,9 @@ from lapa2_ext.prompts.vocabulary import vocabulary_of
 if TYPE_CHECKING:
     from lapa2_ext.engine.engine import Engine
 
-_LEAST_FULL_STOP = 0.002  # the probability from which a full stop may end a sentence early
+# From the first probability on, a full stop may end a sentence early. From the second, a later one
+# is better than a likelier one.
+_LEAST_STOP, _LIKELY_STOP = 0.002, 0.05
 
 
 class CheckedReply:
@@ -126,11 +129,10 @@ class CheckedReply:
             return
         (logits,) = forced.logits(self._engine, self._sequence.group.requests[:1], [ids])
         chances, choices = logits.float().softmax(dim=1)[:, stops].max(dim=1)
-        for count in chances.argsort(descending=True).tolist():
-            if chances[count] < _LEAST_FULL_STOP:
-                return
+        likely = [(min(x, _LIKELY_STOP), count) for count, x in enumerate(chances.tolist())]
+        for _, count in sorted((x for x in likely if x[0] >= _LEAST_STOP), reverse=True):
             text = self._answer_of(ids[:count])
-            if text[-1:].isalpha() and "\n" not in text.strip():
+            if text[-1:].isalnum() and not segments.is_inside_a_word(draft.answer, len(text)):
                 yield text + vocabulary.texts[stops[int(choices[count])]].strip()
 
     def _answer_start(self, draft: Result) -> int:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import llguidance
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,13 +13,14 @@ from transformers import PreTrainedTokenizerBase
 
 from lapa2_ext.checks.mending import Mender
 from lapa2_ext.control.reasoning import MARKERS
+from lapa2_ext.prompts.chat import Encoder
 from lapa2_ext.prompts.tokens import PARTIAL
 from lapa2_ext.prompts.vocabulary import vocabulary_of
 
 _CANDIDATES = 32  # the likeliest tokens, among which a reply that must avoid a word goes on
 _LAST_WORD = re.compile(r"[A-Za-z0-9.']*\Z")
 _JSON = {"type": ["object", "array"]}
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Watch:
@@ -101,10 +103,14 @@ class Enforcement(Watch):
         return allowed
 
     def _allowed_by_json(self, reply: list[int], size: int) -> Tensor:
-        matcher = _json_matcher(self._tokenizer, size, *self._end_tokens[:1]).deep_copy()
+        matcher = _json_matcher(
+            self._tokenizer, size, *(x for x in self._end_tokens if x < size)
+        ).deep_copy()
         matcher.consume_tokens(reply[self._first :])
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-        return torch.from_numpy(bits[:size]).bool()
+        allowed = torch.from_numpy(bits[:size]).bool()
+        allowed[[x for x in self._end_tokens if x < size]] = matcher.is_accepting()
+        return allowed
 
 
 def _keep(scores: Tensor, allowed: Tensor) -> None:
@@ -113,15 +119,31 @@ def _keep(scores: Tensor, allowed: Tensor) -> None:
         scores.masked_fill_(~allowed, -torch.inf)
 
 
-@functools.lru_cache(maxsize=2)
-def _json_matcher(
-    tokenizer: PreTrainedTokenizerBase, size: int, end_token: int | None = None
-) -> Any:
-    import llguidance.hf
+class _Tokens:
+    """A tokenizer as llguidance takes one. Its own reader knows only the usual kinds."""
 
-    try:
-        tokens = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), end_token)
-    except ValueError as error:
-        raise ValueError(f"JSON cannot be enforced with this tokenizer: {error}") from None
-    grammar = llguidance.LLMatcher.grammar_from_json_schema(_JSON, _JSON_STYLE)  # type: ignore[arg-type]
-    return llguidance.LLMatcher(tokens, grammar, log_level=0)
+    bos_token_id = None
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, size: int, end_tokens: list[int]
+    ) -> None:
+        self.tokens = [*vocabulary_of(tokenizer).spellings[:size]]
+        self.tokens += [b""] * (
+            size + 1 - len(self.tokens)
+        )  # the last is the end, if there is none
+        self.eos_token_id = next(iter(end_tokens), size)
+        silent = (token for token, spelling in enumerate(self.tokens) if not spelling)
+        self.special_token_ids = [*{*silent, *end_tokens}]
+        for token in self.special_token_ids:
+            self.tokens[token] = f"<{token}>".encode()
+        self._encoder = Encoder(tokenizer)
+
+    def __call__(self, text: str) -> list[int]:
+        return self._encoder.continuation(text)
+
+
+@functools.lru_cache(maxsize=2)
+def _json_matcher(tokenizer: PreTrainedTokenizerBase, size: int, *end_tokens: int) -> Any:
+    tokens = llguidance.TokenizerWrapper(_Tokens(tokenizer, size, [*end_tokens]))
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(_JSON, _JSON_STYLE)
+    return llguidance.LLMatcher(llguidance.LLTokenizer(tokens), grammar, log_level=0)

@@ -2,7 +2,9 @@
 They find the spans before anything is generated or streamed, and then call vLLM's own."""
 
 import asyncio
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from vllm.exceptions import VLLMValidationError
 
 from lapa2_ext.control.messages import SYSTEM_ROLES, with_examples, words_of
 from lapa2_ext.serving import payload, plugin
+from lapa2_ext.serving.checked_chat import CheckedChat
 from lapa2_ext.serving.gate import CHAT, COMPLETION, Gate
 from lapa2_ext.serving.steerer import Chat, Steerer
 
@@ -35,7 +38,15 @@ class Endpoints:
         stock = {x.path: x for x in app.routes if isinstance(x, APIRoute) and "POST" in x.methods}
 
         async def chat(request: SteeredChatRequest, raw_request: Request) -> Any:
-            return await _answer(stock[CHAT], self._chat, request, raw_request)
+            route = functools.partial(_answer, stock[CHAT], self._chat, raw_request=raw_request)
+            if not (isinstance(request.lapa2, dict) and request.lapa2.get("require")):
+                return await route(request)
+            with _as_bad_request():
+                await asyncio.to_thread(_systems_in, request.messages)
+                steering = await asyncio.to_thread(self._steerer.parsed, request.lapa2)
+                return await CheckedChat(
+                    request, steering, self._steerer.tokenizer, route
+                ).response()
 
         async def completion(request: SteeredCompletionRequest, raw_request: Request) -> Any:
             return await _answer(stock[COMPLETION], self._completion, request, raw_request)
@@ -99,18 +110,26 @@ def _systems_in(messages: list[Any]) -> list[str]:
     return words_of(messages, *SYSTEM_ROLES)
 
 
+@contextlib.contextmanager
+def _as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except VLLMValidationError:
+        raise
+    except ValueError as error:
+        raise VLLMValidationError(str(error), parameter=plugin.NAME) from None
+
+
 async def _answer(
     stock: APIRoute, steer: Callable[[Any], Awaitable[Any]], request: Any, raw_request: Request
 ) -> Any:
-    try:
+    with _as_bad_request():
         if plugin.NAME in (request.vllm_xargs or ()):
             raise ValueError("lapa2 settings go at the top of the body, and not in vllm_xargs")
         payload.refuse_forged(request.vllm_xargs)
         steered = await steer(request)
         if steered is not None and request.use_beam_search:
             raise ValueError("vLLM's beam search cannot be steered")
-    except ValueError as error:
-        raise VLLMValidationError(str(error), parameter=plugin.NAME) from None
     if isinstance(steered, ErrorResponse):
         return JSONResponse(steered.model_dump(), steered.error.code)
     if steered is not None:

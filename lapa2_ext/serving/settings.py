@@ -8,7 +8,8 @@ from lapa2_ext.control.schedules import is_built_in
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.serving.biases import MAX_SPANS
 
-_KEYS = ("spans", "boost", "alpha", "schedule", "prefill", "never", "examples")
+STEERING_KEYS = ("spans", "boost", "alpha", "schedule", "prefill", "never", "examples")
+_KEYS = (*STEERING_KEYS, "require", "tries", "fallback")
 _NOT_HERE = {
     "guidance": "guidance cannot run in vLLM, since it needs a span-masked query for each token",
     "heads": "heads are the server's: start it with --heads",

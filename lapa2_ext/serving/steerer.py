@@ -43,12 +43,16 @@ class Steerer:
         if self._end_of_turn not in (None, self.tokenizer.eos_token_id) and not params.ignore_eos:
             params.stop_token_ids = [*(params.stop_token_ids or ()), self._end_of_turn]
 
+    def parsed(self, given: Any) -> Steering:
+        return parse(given, self._boost, self.heads)
+
     def steering(self, given: Any, has_system_message: bool | None) -> Steering | None:
         """None if the request is to be left alone. The offline engine cannot tell yet whether a
         prompt has a system message."""
         if given is None and (self._boost is None or not has_system_message):
             return None
-        steering = parse({} if given is None else given, self._boost, self.heads)
+        if (steering := self.parsed({} if given is None else given)).require:
+            raise ValueError("under vLLM, only the server's /v1/chat/completions takes require")
         if has_system_message is None and self.tokenizer.chat_template:
             has_system_message = True
         has_rule = steering.spans or steering.examples or has_system_message

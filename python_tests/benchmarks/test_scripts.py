@@ -12,6 +12,7 @@ FOLDER = ROOT / "benchmarks"
 JUDGE = "build/reproduce/quick/openai-community--gpt2/topic-judge"
 SCRIPTS = {  # each one's arguments and a word of its output; some use an earlier one's files
     **dict.fromkeys(("generation", "chats"), ("--quick", "vs stock")),
+    "batching": ("--quick prompts.jsonl", "ms at turn 2"),
     "explaining": ("--quick", "given"),
     "memory": ("--quick", "peak MB"),
     "op": ("--quick", "vs best biased"),

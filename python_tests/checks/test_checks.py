@@ -120,3 +120,18 @@ def test_a_pattern_that_python_cannot_compile_is_named(pattern):
 def test_a_pattern_that_backtracks_is_stopped():
     with pytest.raises(ValueError, match="took over 1 s"):
         check_from("regex:^(a|aa)+$")("a" * 80 + "!")
+
+
+@pytest.mark.parametrize(
+    ("description", "good", "bad"),
+    [
+        ("language:fr", "La capitale est Paris.", "The capital is Paris."),
+        ("language:English", "No, it is not.", "Las hojas cambian de color en otoño."),
+        ("language:zh-CN", "你好", "こんにちは"),
+        ("language:de", "DAS WASSER IST HEUTE SEHR KALT.", "Het water is vandaag erg koud."),
+        (r"not:regex:\$\d", "It costs little.", "It costs $5."),
+        ("not:words<3", "One two three.", "One two."),
+    ],
+)
+def test_languages_and_negations(description, good, bad):
+    assert check_from(description)(good) and not check_from(description)(bad)

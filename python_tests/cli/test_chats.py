@@ -151,3 +151,26 @@ def test_why_explains_the_last_reply_and_no_other_command_is_sent(talk):
     assert out.startswith(f"{first}\nThe reply: ") and "bias +4.00" in out
     assert out.endswith(f"hidden.\n{reply(0, 'Hi', first, 'Ho')}\n")
     assert code == 1 and "no reply to explain yet" in err and err.count("is no command") == 2
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_rows_that_fail_their_checks_are_marked_and_counted_also_after_a_resume(
+    lapa2, tmp_path, name
+):
+    rows = [{"messages": CHATS[0], "require": ["contains:zebra"]}, {"messages": CHATS[1]}]
+    command = [*GENERATE, "--input", write(tmp_path / "in.csv", rows), "--output", name]
+    command += ["--require", "starts:Ok,", "--tries", "2", "--seed", "0"]
+    code, _, err = lapa2(*command)
+    assert (code, err.splitlines()[-1]) == (0, "1 of 2 replies still fail a check")
+    whole = (tmp_path / name).read_bytes()
+    text = whole.decode("utf-8-sig")
+    lines = (
+        csv.DictReader(io.StringIO(text))
+        if name == "out.csv"
+        else map(json.loads, text.splitlines())
+    )
+    found = [(x["text"][:3], "zebra" in str(x["failed"]), int(x["tries"])) for x in lines]
+    assert found == [("Ok,", True, 2), ("Ok,", False, 1)]
+    (tmp_path / name).write_bytes(whole[:-20])
+    assert lapa2(*command, "--resume")[2].splitlines()[-1] == err.splitlines()[-1]
+    assert (tmp_path / name).read_bytes() == whole
