@@ -84,7 +84,7 @@ def writer(options: argparse.Namespace, method: str, scene: Scene, **others: Any
             engine.core.retained_rows = len(chats) + BATCH // 2
             cores.append(engine.core)
         ladder = (
-            [tries.Help(0, RESAMPLING[method], samples=True)]
+            [tries.Help(reminder=RESAMPLING[method], samples=True)]
             if method in RESAMPLING
             else tries.LADDER
         )

@@ -9,14 +9,23 @@ from lapa2_ext.checks.check import Check
 from lapa2_ext.checks.mending import Mender
 from lapa2_ext.checks.rules import in_words, rules_for
 from lapa2_ext.checks.verdict import Verdict, verdict
-from lapa2_ext.control.messages import Messages, last_question, systems_of, with_rule_repeated
+from lapa2_ext.control.messages import (
+    Messages,
+    last_question,
+    systems_of,
+    text_of,
+    with_rule_repeated,
+)
+from lapa2_ext.control.schedules import Constant
 from lapa2_ext.control.spans import Span
 from lapa2_ext.control.steering import Steering
 
 T = TypeVar("T")
 
 SAMPLING = {"temperature": 0.8, "top_k": 40}  # for a try that samples, if the call is greedy
-_MOST_SPANS = 4  # that a try adds
+_REMINDER = "(In your answer to this, follow the rule: {})"  # a bare rule would get the answer
+_SUPPRESSED = Constant(-4.0, prefill=True)
+_MOST_SPANS = 3  # that a try adds for rules, and for earlier replies. The kernels take 8 in all
 
 
 class Help(NamedTuple):
@@ -24,17 +33,17 @@ class Help(NamedTuple):
 
     boost: float = 0.0  # on the broken rules, as a factor on the call's
     reminder: bool = False  # they are repeated after the user's last message
+    suppresses: bool = False  # earlier replies that break them, which the model would copy
     guidance: float = 0.0
     samples: bool = False
 
 
-# From the second try on, and then again from the first that samples. docs/require.md has figures.
-LADDER = (
-    Help(1.5, reminder=True),
-    Help(2.0),
-    Help(1.5, reminder=True, guidance=1, samples=True),
-    Help(1.5, samples=True),
-    Help(2.0, reminder=True, samples=True),
+# From the second try on. Those that sample are then repeated. docs/require.md has figures.
+LADDER: Sequence[Help] = (
+    Help(1.4, reminder=True, suppresses=True),
+    Help(1.4, reminder=True, suppresses=True, guidance=1, samples=True),
+    Help(1.6, guidance=1),
+    Help(1.0, reminder=True, samples=True),
 )
 
 
@@ -104,24 +113,38 @@ class Tries(Generic[T]):
         if not (broken := [check for check in self.checks if check.name in names]):
             return prompt, steering
         rules = [rules_for(check, self._rules) for check in broken]
-        if steering.boost > 0 and given.boost:
-            texts = [*dict.fromkeys(itertools.chain(*rules))]
-            if steering.has_rule(prompt) and 0 < len(texts) <= _MOST_SPANS:
-                spans = (Span(text, boost=given.boost) for text in texts)
-                steering = steering.replace(spans=(*(steering.spans or ()), *spans))
-            else:
-                steering = steering.replace(boost=steering.boost * given.boost)
-            steering = steering.replace(
-                guidance=max(steering.guidance, given.guidance * self._can_guide)
-            )
         if given.reminder and steering.is_chat(prompt):
             # To repeat a forbidden word would invite it.
             pairs = (x for x in zip(broken, rules, strict=True) if x[0].parsed.kind != "never")
             said = dict.fromkeys(x for check, own in pairs for x in own or [in_words(check)])
             if reminder := " ".join(filter(None, said)):
                 chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                prompt = with_rule_repeated(chat, reminder)
-        return prompt, steering
+                prompt = with_rule_repeated(chat, _REMINDER.format(reminder))
+        if steering.boost <= 0 or not given.boost:
+            return prompt, steering
+        steering = steering.replace(
+            guidance=max(steering.guidance, given.guidance * self._can_guide)
+        )
+        texts = [*dict.fromkeys(itertools.chain(*rules))]
+        if not 0 < len(texts) <= _MOST_SPANS:
+            texts = [] if steering.spans else [rule.strip() for rule in self._rules]
+        if not (texts and steering.has_rule(prompt)):
+            return prompt, steering.replace(boost=steering.boost * given.boost)
+        spans = [*(steering.spans or ()), *(Span(text, boost=given.boost) for text in texts)]
+        spans += _replies_that_break(broken, prompt) if given.suppresses else ()
+        return prompt, steering.replace(spans=spans)
+
+
+def _replies_that_break(checks: Sequence[Check], prompt: str | Messages) -> list[Span]:
+    """The last few, as spans to suppress."""
+    messages = [] if isinstance(prompt, str) else prompt
+    replies = (
+        Span(schedule=_SUPPRESSED, message=-count)
+        for count, message in enumerate(reversed(messages), start=1)
+        if count > 1 and message["role"] == "assistant" and (text := text_of(message)).strip()
+        if not all(check(text) for check in checks)
+    )
+    return [*itertools.islice(replies, _MOST_SPANS)]
 
 
 def warn_of(failures: Sequence[Sequence[str]], replies: int) -> None:

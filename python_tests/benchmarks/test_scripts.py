@@ -33,6 +33,7 @@ SCRIPTS = {  # each one's arguments and a word of its output; some use an earlie
     "transformer_xl": ("xl other.txt", "gzip -9"),
 }
 ELSEWHERE = {"families", "gpu_report"}  # each has tests of its own
+ELSEWHERE |= {"ifeval"}  # it needs lm-eval
 TRAINED = {"cocon": "block", "transformer_xl": "xl"}
 
 

@@ -9,6 +9,8 @@ import torch
 from support.chats import NAMES, chat, chat_model, letter_tokenizer
 
 from lapa2_ext import Chat, Check, compare, generate, score, steer, steered
+from lapa2_ext.control.steering import Steering
+from lapa2_ext.control.tries import Tries
 
 TOKENIZER = letter_tokenizer()
 RULES = "You sell plants. Name the shop, Greenacre, in each reply."
@@ -230,3 +232,14 @@ def test_the_calls_that_cannot_try_again_refuse_it():
 def test_a_check_survives_json_and_a_copy():
     check = Check("words<5", "Be brief.", when="not:json")
     assert Check(**json.loads(json.dumps(check.to_json()))) == check == copy.deepcopy(check)
+
+
+def test_a_try_boosts_the_broken_rule_and_suppresses_the_replies_that_broke_it():
+    prompt = chat(RULES, "Moss?", "Greenacre has moss.", "Ivy?", "We have ivy.", "Ferns?")
+    tries = Tries(prompt, Steering(require="contains:Greenacre"), samples=False, can_guide=True)
+    upcoming, rule = iter(tries), "Name the shop, Greenacre, in each reply."
+    assert next(upcoming).prompt == prompt
+    tries.judge(ANSWER, None)
+    second = next(upcoming)
+    assert [(x.text, x.message) for x in second.steering.spans] == [(rule, None), (None, -2)]
+    assert second.prompt[:-1] == prompt[:-1] and rule in second.prompt[-1]["content"]
