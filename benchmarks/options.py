@@ -1,5 +1,5 @@
 """Times each option of the op against a plain call, in microseconds: paging, a shared prefix, a
-window, floors, gates, a gain with a second query, and FP8. Each result is checked first."""
+window, floors, gates, a gain with a shifted query, and FP8. Each result is checked first."""
 
 import argparse
 import functools
@@ -53,7 +53,7 @@ def variants(x: Inputs) -> dict[str, Inputs]:
         **(
             {"FP8": x._replace(k=x.k.to(FLOAT8), v=x.v.to(FLOAT8))} if x.backend == "triton" else {}
         ),
-        "gain and second query": x._replace(**rule),
+        "gain and shifted query": x._replace(**rule),
         "paged": paged(x, side_by_side=False),
         "paged as in vLLM": paged(x, side_by_side=True),
         "shared prefix": own._replace(shared_prefix=x.keys - OWN_KEYS),

@@ -152,4 +152,6 @@ def warn_of(failures: Sequence[Sequence[str]], replies: int) -> None:
     if failures:
         names = ", ".join(dict.fromkeys(itertools.chain(*failures)))
         which = "the reply" if replies == 1 else f"{len(failures)} of {replies} replies"
-        warnings.warn(f"no try passed for {which}; .failed has {names:.300}", stacklevel=4)
+        # `warn` would show a chat's second failure of the same kind no more.
+        message = f"no try passed for {which}; .failed has {names:.300}"
+        warnings.warn_explicit(message, UserWarning, "lapa2_ext", 0, module=__name__)

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
@@ -57,7 +58,9 @@ class Chat:
             self.messages.insert(0, {"role": "system", "content": system})
         self.last: Result | None = None
         self._kept: tuple[object, EngineCore] | None = None
-        self._stream: Generator[str, None, None] | None = None
+        self._streams = weakref.WeakSet[
+            Generator[str, None, None]
+        ]()  # one that is let go ends at once
         self._engine_for(settings)  # which refuses bad ones
 
     def send(self, message: Said = None, **settings: Any) -> Result:
@@ -77,8 +80,8 @@ class Chat:
         self._abandon_stream()
         if (self.settings | settings).get("streamer") is not None:
             raise ValueError("stream() yields the text itself, so give it no streamer")
-        self._stream = self._pieces(message, self.settings | settings)
-        return self._stream
+        self._streams.add(pieces := self._pieces(message, self.settings | settings))
+        return pieces
 
     def _pieces(self, message: Said, settings: dict[str, Any]) -> Generator[str, None, None]:
         """transformers' own loop can only call back, so the reply is written in a thread."""
@@ -103,8 +106,8 @@ class Chat:
         self._add(*reply.result())
 
     def _abandon_stream(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
+        for pieces in [*self._streams]:
+            pieces.close()
 
     def _reply(self, message: Said, settings: dict[str, Any]) -> tuple[list[Any], Result]:
         """The messages with the reply, and its result."""

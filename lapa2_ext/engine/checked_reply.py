@@ -49,7 +49,7 @@ class CheckedReply:
         for own in tries:
             if own.number:
                 try:
-                    sequence.group = engine.prepare(own.prompt, own.steering)
+                    sequence.group = engine.prepare(own.prompt, own.steering.replace(require=()))
                 except ValueError:  # the window has no room for a reminder
                     sequence.group = group
             sequence.options = (

@@ -73,10 +73,11 @@ class Enforcement(Watch):
         elif self._mender.opening and len(reply) == len(self._forced):
             _keep(scores, self._allowed_after_opening(len(scores)).to(scores.device))
         if self._mender.bans:
-            spellings, text = vocabulary_of(self._tokenizer).spellings, self._answer_of(reply)
-            best = scores.topk(min(_CANDIDATES, len(scores))).indices.tolist()
-            texts = {x: spellings[x].decode(errors="ignore") for x in best if x < len(spellings)}
-            allowed = [x for x, more in texts.items() if not self._mender.has_banned(text + more)]
+            spellings = vocabulary_of(self._tokenizer).spellings
+            said = b"".join(spellings[x] for x in reply[self._first :] if x < len(spellings))
+            best = scores[: len(spellings)].topk(min(_CANDIDATES, len(spellings))).indices.tolist()
+            texts = {x: (said + spellings[x]).decode(errors="ignore") for x in best}
+            allowed = [x for x, text in texts.items() if not self._mender.has_banned(text)]
             _keep(
                 scores,
                 torch.isin(torch.arange(len(scores)), torch.tensor(allowed)).to(scores.device),

@@ -122,8 +122,10 @@ class Engine:
             raise ValueError(
                 "require tries one reply after another, so it cannot go with num_beams"
             )
-        for rule in filter(None, (check.rule for check in steering.require)):  # each must be there
-            self.builder.from_prompt(prompt, steering.replace(spans=[Span(rule)]), name)
+        if rules := {check.rule: Span(check.rule) for check in steering.require if check.rule}:
+            self.builder.from_prompt(
+                prompt, steering.replace(spans=[*rules.values()]), name
+            )  # finds each
         return group
 
     def prepare_forced(

@@ -133,7 +133,7 @@ def test_a_step_is_one_pass_with_no_wait_for_the_device(monkeypatch, tmp_path):
 
     monkeypatch.setattr(ModelRunner, "step", watched)
     generate(model, TOKENIZER, CHATS, min_new_tokens=5, max_new_tokens=5, **keywords)
-    assert (len(passes), syncs.found) == (2 + 4, [])  # the prefill has a pass for its shadow
+    assert (len(passes), syncs.found) == (2 + 4, [])  # the prefill has a pass for guidance
 
 
 def test_the_step_compiles_whole(tmp_path):

@@ -87,6 +87,7 @@ def test_a_stream_spells_the_reply_and_counts_only_once_it_has_ended(loop):
     before = copy.deepcopy(talk.messages)
     for _ in talk.stream("Left?"):
         break
+    assert talk.model.config._attn_implementation == "sdpa"
     overtaken = talk.stream("Overtaken?")
     next(overtaken)
     assert talk.messages == before and talk.last is None
