@@ -23,9 +23,9 @@ install = rm -rf lapa2_ext.egg-info && $(1) $(PIP) --no-build-isolation --editab
 demo: $(VENV)/.usable
 	$(BIN)/python examples/demo.py
 
-serve-demo: $(VLLM)/.installed
-	$(VLLM)/bin/python -m lapa2_ext serve HuggingFaceTB/SmolLM2-135M-Instruct --port $(PORT) \
-	  --dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --kv-cache-memory-bytes 1G
+serve-demo: $(VENV)/.usable
+	$(PIP) fastapi uvicorn
+	$(BIN)/lapa2 serve --config examples/bot.toml --engine lapa2 --port $(PORT)
 
 # The set-up and vLLM's tests use about one core, so the other jobs run beside them.
 test:

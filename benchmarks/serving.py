@@ -133,6 +133,7 @@ def throughput(folder: str, is_steered: bool, cache: str, device: str, sizes: li
         "serve",
         folder,
         *place,
+        *["--engine", "vllm"] * is_steered,
     ]
     serve += ["--load-format", "dummy", "--max-model-len", "2048", "--max-num-seqs", str(REQUESTS)]
     serve += ["--kv-cache-dtype", cache]

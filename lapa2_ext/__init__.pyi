@@ -35,5 +35,6 @@ from .related.cocon.generate import load_cocon as load_cocon
 from .related.summarization.summarize import summarize as summarize
 from .related.transformer_xl.generate import generate_xl as generate_xl
 from .related.transformer_xl.generate import load_xl as load_xl
+from .settings_file import load_config as load_config
 
 __version__: str

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import regex
 
 from lapa2_ext.checks import languages, segments
-from lapa2_ext.checks.texts import folded
+from lapa2_ext.checks.texts import folded, nearest
 
 _REGEX_SECONDS = 1  # for one reply
 _AROUND = " \"'*«»「」『』"  # what may stand before an opening or after an ending
@@ -99,7 +99,8 @@ class Check:
 
     Args:
         test: a description such as "words<40", or a function of the reply.
-        rule: the text in the prompt that it stands for, which `require` boosts if it fails.
+        rule: the text in the prompt that it stands for. If the check fails, `require` repeats that
+            text, and boosts it wherever the prompt has it.
         when: a check of the user's last message. If that does not hold, this one is skipped.
         name: how results call it; by default, the description or the function's name.
     """
@@ -166,8 +167,12 @@ def checks_from(given: "GivenCheck | Iterable[GivenCheck] | None") -> list[Check
 def check_from(given: Any) -> Check:
     if not isinstance(given, Mapping):
         return given if isinstance(given, Check) else Check(given)
-    if "test" not in given or given.keys() - {"test", "rule", "when"}:
-        raise ValueError(f"a check has a test, and perhaps a rule and a when, not {[*given]!r:.80}")
+    for key in given.keys() - set(keys := ("test", "rule", "when")):
+        raise ValueError(
+            f"a check has no {key!r:.40}{nearest(key, keys)}; it has {', '.join(keys)}"
+        )
+    if "test" not in given:
+        raise ValueError("a check needs a test")
     return Check(**given)
 
 
@@ -208,4 +213,7 @@ def _parsed(test: Any) -> Parsed:
             f"{sign}{limit}",
             most,
         )
-    raise ValueError(f"cannot read the check {test!r:.80}; write {USAGE}")
+    hint = nearest(
+        re.split(r"[:<>=]", test)[0].strip(), [*_PHRASES, *_COUNTS, *_FORMS, "regex", "language"]
+    )
+    raise ValueError(f"cannot read the check {test!r:.80}{hint}; write {USAGE}")

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from lapa2_ext.checks.texts import nearest
+
 NAMES = dict(
     pair.split(":")
     for pair in """ar:Arabic bn:Bengali cs:Czech da:Danish de:German el:Greek en:English es:Spanish
@@ -25,7 +27,8 @@ def code_of(given: str) -> str:
     by_name = {name.lower(): code for code, name in NAMES.items()}
     code = by_name.get(given.lower(), given.lower().replace("_", "-").partition("-")[0])
     if code not in NAMES and code not in _identifier().labels:
-        raise ValueError(f"there is no language {given!r:.40}; write a code such as fr")
+        hint = nearest(given, NAMES.values())
+        raise ValueError(f"there is no language {given!r:.40}{hint}; write a code such as fr")
     return code
 
 

@@ -1,6 +1,8 @@
 """When two texts are the same to a reader. Bans and checks both go by this."""
 
+import difflib
 import unicodedata
+from collections.abc import Iterable
 
 import regex
 
@@ -15,6 +17,13 @@ _APOSTROPHES, _QUOTES, _HYPHENS = (
 _TYPED = str.maketrans(
     dict.fromkeys(_APOSTROPHES, "'") | dict.fromkeys(_QUOTES, '"') | dict.fromkeys(_HYPHENS, "-")
 )
+
+
+def nearest(word: object, known: Iterable[str]) -> str:
+    """For an error's message: the known word that this one may stand for, if there is any."""
+    by_lower = {name.lower(): name for name in known}
+    found = difflib.get_close_matches(str(word)[:100].lower(), by_lower, n=1)
+    return f" (did you mean {by_lower[found[0]]}?)" if found and by_lower[found[0]] != word else ""
 
 
 def folded(text: str) -> str:

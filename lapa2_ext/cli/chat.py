@@ -6,10 +6,12 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from lapa2_ext.cli import flags, inputs
+from lapa2_ext.cli import config, flags, inputs
 
 
 def chat(
+    context: typer.Context,
+    config_path: config.Flag = None,
     system: flags.System = None,
     span: flags.Span = None,
     boost: flags.Boost = 1.0,
@@ -45,6 +47,10 @@ def chat(
     """
     options = flags.sampling_options(greedy, 1, temperature=temperature, top_k=top_k, top_p=top_p)
 
+    file = config.Config(context, config_path)
+    model, heads, seed = map(file.take, ("model", "heads", "seed"), (model, heads, seed))
+    system = file.take("system", system)
+
     from lapa2_ext.cli.conversation import Conversation
     from lapa2_ext.jobs.rows import steering_of_flags
 
@@ -56,6 +62,7 @@ def chat(
     if not tokenizer.chat_template:
         raise ValueError(f"model {model!r} has no chat template; try {flags.DEFAULT_CHAT_MODEL}")
     options |= {"max_new_tokens": max_new_tokens, "heads": heads, **steering.to_json()}
+    options |= file.settings
     options["seed"] = secrets.randbits(32) if seed is None else seed
     if not Conversation(network, tokenizer, system=system, **options).run():
         raise typer.Exit(1)

@@ -5,16 +5,21 @@ import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
-from lapa2_ext.cli import flags, inputs
+from lapa2_ext.cli import config, flags, inputs
 from lapa2_ext.jobs.method_flags import MethodFlags
 from lapa2_ext.records.source import blaming
 
+if TYPE_CHECKING:
+    from lapa2_ext.control.steering import Steering
+
 
 def compare(
+    context: Context,
+    config_path: config.Flag = None,
     prompt: flags.Prompt = None,
     input_path: flags.Input = None,
     prompt_column: flags.PromptColumn = "prompt",
@@ -56,8 +61,9 @@ def compare(
         list[Path] | None,
         Option(
             metavar="FILE",
-            help="The figure (.png, .svg, .pdf), the replies (.jsonl, .csv, .tsv) or all the data "
-            "(.json). Repeatable.  [default: compare.png, unless there are checks]",
+            help="The figure (.png, .svg, .pdf), the replies (.jsonl, .csv, .tsv), all the data "
+            "(.json) or the best settings (.toml). Repeatable.  "
+            "[default: compare.png, unless there are checks]",
         ),
     ] = None,
     overwrite: flags.Overwrite = False,
@@ -82,7 +88,13 @@ def compare(
     """
     from lapa2_ext.checks.check import checks_from
 
-    checks, turns = checks_from(check), inputs.examples_in(examples, encoding)
+    file = config.Config(context, config_path)
+    model, heads, seed = map(file.take, ("model", "heads", "seed"), (model, heads, seed))
+    prefix, system = file.take("prefix", prefix), file.take("system", system)
+    checks, turns = (
+        checks_from(check or file.settings.get("require")),
+        inputs.examples_in(examples, encoding),
+    )
     source = prompt, input_path, prompt_column, input_format, encoding
     records = [*inputs.prompt_records(*source, "checks")]
     inputs.require_extra("evaluate", "scipy")
@@ -95,10 +107,16 @@ def compare(
     from lapa2_ext.jobs import cells
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
 
+    common = steering_of_flags(heads=heads, prefill=prefill, span=span, never=never, examples=turns)
+    common = file.take_steering(common)
+
+    def steering_under(setting: dict[str, Any]) -> "Steering":
+        own = steering_of_flags(heads=heads, **setting)
+        names = ["schedule" if flag in ("floor", "bias") else flag for flag in setting]
+        return common.replace(**{name: getattr(own, name) for name in names})
+
     def cases_under(setting: dict[str, Any]) -> list[Case]:
-        steering = steering_of_flags(
-            heads=heads, prefill=prefill, span=span, never=never, examples=turns, **setting
-        )
+        steering = steering_under(setting)
         method, cases = MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), []
         for row in map(RowFlags(method, steering).row, records):
             with blaming(row.record.place):
@@ -116,6 +134,8 @@ def compare(
         raise ValueError("--guidance needs --check: it changes no share of the attention")
     output = output or [Path("compare.png")] * (not has_checks)
     inputs.require_savable(report.SAVED_AS, output, overwrite, input_path, examples, model, heads)
+    if not has_checks and any(path.suffix.lower() == ".toml" for path in output):
+        raise ValueError("without --check no setting wins, so there is no .toml to write")
     schedules = {"floor": floor, "alpha": alpha, "bias": bias}
     settings = _combinations(schedules, {"boost": boost}, {"guidance": guidance})
     for setting in settings:  # a bad one is refused before the model loads
@@ -123,13 +143,14 @@ def compare(
 
     name = model or flags.default_model(any(x.steering.is_chat(x.prompt) for x in shared))
     options, boosted = runs.options_for(shared, max_new_tokens, samples), shared[0].boosted_texts
-    engine = Engine(
-        *inputs.load_model(name, device, dtype, heads), batch_size=batch_size, **options
-    )
+    options |= {"batch_size": batch_size} | file.settings
+    engine = Engine(*inputs.load_model(name, device, dtype, heads), **options)
     named = {
         _name(x, has_checks) or runs.name_of_unchanged(shared): x
         for x in settings or usual_settings(has_checks, bool(heads), engine.model)
     }
+    keywords = {name: steering_under(x).to_json() for name, x in named.items()}
+    keywords[runs.PLAIN] = common.replace(boost=0).to_json()
     tried = {name: cases_under(x) for name, x in named.items()}
     judging: dict[str, Any] = {"judge": judge, "target": target, "device": device}
     judging |= {
@@ -152,6 +173,9 @@ def compare(
             for x, y in named.items()
         },
         f'"{textwrap.shorten(" | ".join(boosted), 80)}" on {name}, {texts} texts for each setting',
+        {x: steering_under(y).to_json() for x, y in {runs.PLAIN: {"boost": 0}, **named}.items()},
+        {"prefix": prefix, "system": system, "heads": heads} | options,
+        name,
     )
     print(found)
     inputs.save(found.save, output)

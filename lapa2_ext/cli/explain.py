@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
-from lapa2_ext.cli import flags, inputs
+from lapa2_ext.cli import config, flags, inputs
 from lapa2_ext.jobs.method_flags import MethodFlags
 from lapa2_ext.records.columns import MissingColumnError
 from lapa2_ext.records.reader import Format
@@ -15,6 +15,8 @@ from lapa2_ext.records.source import Record, Source, blaming
 
 
 def explain(
+    context: Context,
+    config_path: config.Flag = None,
     prompt: Annotated[str | None, Option(help="A question, or a text to continue.")] = None,
     input_path: flags.Input = None,
     row: Annotated[
@@ -56,6 +58,9 @@ def explain(
     dtype: flags.Precision = flags.DType.auto,
 ) -> None:
     """Show where a reply's attention went, and what each rule and message did to it."""
+    file = config.Config(context, config_path)
+    model, heads, seed = map(file.take, ("model", "heads", "seed"), (model, heads, seed))
+    prefix, system = file.take("prefix", prefix), file.take("system", system)
     record = _record(prompt, input_path, row, prompt_column, input_format, encoding)
 
     from lapa2_ext.engine.engine import Engine
@@ -69,13 +74,15 @@ def explain(
     )
     given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
     given["examples"] = inputs.examples_in(examples, encoding)
-    steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
+    steering = file.take_steering(
+        steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
+    )
     own = RowFlags(
         MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), steering
     ).row(record)
     name = model or flags.default_model(own.steering.is_chat(own.prompt))
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": seed is not None}
-    engine = Engine(*inputs.load_model(name, device, dtype, heads), **options)
+    engine = Engine(*inputs.load_model(name, device, dtype, heads), **options | file.settings)
     reply = cells.given(record, "reply") if reply is None else reply
     with blaming(record.place):
         found = explain_prompt(engine, own.prompt, own.steering, reply, seed)

@@ -5,14 +5,16 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
-from lapa2_ext.cli import flags, inputs
+from lapa2_ext.cli import config, flags, inputs
 from lapa2_ext.jobs import processes
 from lapa2_ext.jobs.method_flags import MethodFlags, MethodName
 
 
 def generate(
+    context: Context,
+    config_path: config.Flag = None,
     prompt: flags.Prompt = None,
     input_path: flags.Input = None,
     prompt_column: flags.PromptColumn = "prompt",
@@ -106,6 +108,17 @@ def generate(
 
     One text streams to the terminal. Several are written as JSON Lines.
     """
+    file = config.Config(context, config_path)
+    model, heads, seed = map(file.take, ("model", "heads", "seed"), (model, heads, seed))
+    prefix, system = (
+        prefix or flags.listed(file.take("prefix", None)),
+        system or flags.listed(file.take("system", None)),
+    )
+    samples, batch_size = (
+        file.take("num_return_sequences", samples),
+        file.take("batch_size", batch_size),
+    )
+    reference_layout = file.take("reference_layout", reference_layout)
     options = flags.sampling_options(
         greedy, samples, temperature=temperature, top_k=top_k, top_p=top_p
     )
@@ -113,7 +126,7 @@ def generate(
     if min_new_tokens is not None:
         options["min_new_tokens"] = min_new_tokens
     inputs.require_output(
-        output, overwrite, resume, input_path, examples, model, heads, prefixes, cocon
+        output, overwrite, resume, input_path, examples, model, heads, prefixes, cocon, config_path
     )
     if (content or tau) and not cocon:
         raise ValueError("--content and --tau need --cocon, from `lapa2 train cocon`")
@@ -128,11 +141,19 @@ def generate(
         prompt, input_path, prompt_column, input_format, encoding, *own_columns
     )
     methods = MethodFlags(method, prefix, system, against, strength, weight, prefixes, target)
+    if (built := file.take("method", None)) is not None:
+        own = MethodFlags.of(built, file.take("chat", False))
+        methods = dataclasses.replace(
+            own,
+            against=against or own.against,
+            weight=weight or own.weight,
+            strength=own.strength if strength is None else strength,
+        )
 
     from lapa2_ext.engine.engine import Engine
     from lapa2_ext.engine.streamer import ReplyPrinter
     from lapa2_ext.jobs.contents import ContentFlags
-    from lapa2_ext.jobs.generation import Generation
+    from lapa2_ext.jobs.generation import Generation, recorded_options
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
     from lapa2_ext.related.cocon.block import Block
     from lapa2_ext.related.cocon.engine import ContentEngine
@@ -141,7 +162,8 @@ def generate(
     given |= {"echo_guard": echo_guard, "anchor": anchor, "anchor_alpha": anchor_alpha}
     given |= {"require": require, "tries": tries, "fallback": fallback}
     given["examples"] = inputs.examples_in(examples, encoding)
-    rows = RowFlags(methods, steering_of_flags(floor, alpha, bias, heads, prefill, span, **given))
+    steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
+    rows, options = RowFlags(methods, file.take_steering(steering)), options | file.settings
     block = Block.load(cocon) if cocon else None
     if cocon:
         rows = ContentFlags(**vars(rows), path=cocon, contents=content or [], taus=tau or [])
@@ -176,7 +198,13 @@ def generate(
         )
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
         settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
-        run = Generation(engine, records, rows, settings, output if resume else None)
+        run = Generation(
+            engine,
+            records,
+            rows,
+            settings | recorded_options(file.settings),
+            output if resume else None,
+        )
         run.check_with(row.steering.prefixes, block.parameters() if block else ())
         if streams and not chat:
             print(row.prompt, end="", flush=True)

@@ -46,7 +46,7 @@ app = _group(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_add(app, serve.serve, context_settings=serve.SETTINGS)
+_add(app, serve.serve, context_settings=serve.SETTINGS, options_metavar="[MODEL] [OPTIONS]")
 app.add_typer(_group("Train on your own data.", prefix, summarizer, cocon, xl), name="train")
 app.add_typer(_group("Use a Transformer-XL.", xl_commands.score, xl_commands.generate), name="xl")
 

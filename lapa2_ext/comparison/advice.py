@@ -45,6 +45,8 @@ def _remedies(
         if kind.strip().lower() == "never":
             flag = shlex.join(["--never", text.strip()])
             yield f"Steering cannot keep a text out, but {flag} (in Python, never=) bans it."
+    if failing:
+        yield "To mend the replies that fail, give the checks as --require (in Python, require=)."
     if cut := sum(x.is_cut and not x.verdict.is_good for x in chosen.replies):
         yield f"The token limit cut off {cut} of the failing replies; try more --max-new-tokens."
     if helps:

@@ -70,10 +70,17 @@ def compare(
         return [case.after_drift() if drift else case for case in cases]
 
     cases = cases_under({})
-    tried = {x: cases_under(y) for x, y in _by_name(settings, name_of_unchanged(cases)).items()}
+    named = _by_name(settings, name_of_unchanged(cases))
+    tried = {name: cases_under(setting) for name, setting in named.items()}
     options = options_for(cases, max_new_tokens, samples) | options
     engine = Engine(model, tokenizer, shared.get("method"), **options)
-    return Comparison(Runner(engine, seed, evaluation).run(cases, tried), bool(drift))
+    runs, keywords = (
+        Runner(engine, seed, evaluation).run(cases, tried),
+        {PLAIN: {"boost": 0}, **named},
+    )
+    return Comparison(
+        runs, bool(drift), settings=keywords, shared=shared | options, model=model.name_or_path
+    )
 
 
 def usual_settings(has_checks: bool, has_heads: bool, model: Model) -> list[dict[str, float]]:

@@ -11,16 +11,17 @@ from typing import Any
 
 from rich.table import Table
 
+from lapa2_ext import settings_file
 from lapa2_ext.comparison.advice import advice_on, best_of, checks_of
 from lapa2_ext.comparison.runs import PLAIN, REPEATED, Run
-from lapa2_ext.control.messages import last_question, with_texts
+from lapa2_ext.control.messages import last_question, systems_of, with_texts
 from lapa2_ext.evaluation.printing import excerpt, paragraph, rendered
 from lapa2_ext.records.outputs import FIGURES, SavedAs, write_whole
 from lapa2_ext.records.results import layout_for
 
 FORMAT_VERSION = 1
 REPLIES = (".jsonl", ".csv", ".tsv")
-SAVED_AS = SavedAs("a comparison", (*FIGURES, *REPLIES, ".json"))
+SAVED_AS = SavedAs("a comparison", (*FIGURES, *REPLIES, ".json", ".toml"))
 
 _COLUMNS_A_TABLE = 6
 _METRICS = {
@@ -40,6 +41,9 @@ class Comparison:
     has_drifted: bool = False
     flags: Mapping[str, str] = field(default_factory=dict)  # that select each setting
     title: str = ""  # of the figure
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each one's keywords
+    shared: Mapping[str, Any] = field(default_factory=dict)  # those of all
+    model: str = ""
 
     @property
     def checks(self) -> list[str]:
@@ -51,16 +55,29 @@ class Comparison:
         best = best_of(self.runs)
         return best if self.checks and self.runs[best].good > self.runs[PLAIN].good else None
 
+    @property
+    def best_settings(self) -> dict[str, Any] | None:
+        """The keywords of `generate` that gave the best replies, which have `boost` 0 if no setting
+        beats no steering. None without checks."""
+        if not self.checks:
+            return None
+        keywords = {**self.shared, **self.settings[self.best or PLAIN]}
+        unused = ("num_return_sequences", "batch_size", *(() if self.best else ("guidance",)))
+        return {x: y for x, y in keywords.items() if y is not None and x not in unused}
+
     def __repr__(self) -> str:
         return "\n\n".join(self._by_checks() if self.checks else self._by_shares())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The figure (.png, .svg or .pdf), the replies (.jsonl, .csv or .tsv), or all (.json)."""
+        """The figure (.png, .svg or .pdf), the replies (.jsonl, .csv or .tsv), all the data
+        (.json), or the best settings (.toml)."""
         suffix = SAVED_AS.suffix_of(path := Path(path))
         if suffix in FIGURES:
             from lapa2_ext.comparison import figures
 
             (figures.draw_checks if self.checks else figures.draw_shares)(self, path)
+        elif suffix == ".toml":
+            self._save_settings(path)
         elif suffix in REPLIES:
             lines = [*self._lines()]
             layout = layout_for(path, [*lines[0]])
@@ -72,6 +89,24 @@ class Comparison:
             }
             data = {"format_version": FORMAT_VERSION, "drift": self.has_drifted, "runs": runs}
             write_whole(path, f"{json.dumps(data, default=str)}\n".encode())
+
+    def _save_settings(self, path: Path) -> None:
+        """With the model, and with the chats' system message if they all have the same one."""
+        if (best := self.best_settings) is None:
+            raise ValueError("without checks no setting wins, so there is no .toml to write")
+        first, *others = (systems_of(reply.prompt) for reply in self.runs[PLAIN].replies)
+        if (
+            len(first) == 1
+            and all(x == first for x in others)
+            and not best.keys() & {"prefix", "method"}
+        ):
+            best["system"] = first[0]
+        model = {"model": self.model} if self.model else {}
+        comment = f"The best setting of a comparison: {self.best or PLAIN}."
+        if "require" not in best:
+            checks = json.dumps(self.checks, ensure_ascii=False)
+            comment += f"\nTo enforce its checks too, add:\nrequire = {checks}"
+        settings_file.write(path, model | settings_file.as_data(best), comment)
 
     def _lines(self) -> Iterator[dict[str, Any]]:
         checks = self.checks

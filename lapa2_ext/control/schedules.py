@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lapa2_ext.checks.texts import nearest
 from lapa2_ext.control import rule_gain, values
 from lapa2_ext.control.heads import Heads, Role
 from lapa2_ext.control.rule_gain import Gain, Turns
@@ -252,7 +253,8 @@ def schedule_from(given: Any) -> Schedule:
     arguments = {"name": given} if isinstance(given, str) else dict(given)
     if (kind := _BY_NAME.get(name := str(arguments.pop("name", None)))) is None:
         known = ", ".join(_BY_NAME)
-        raise ValueError(f"a schedule's name must be one of {known}, not {reprlib.repr(name)}")
+        wrong = f"{reprlib.repr(name)}{nearest(name, _BY_NAME)}"
+        raise ValueError(f"a schedule's name must be one of {known}, not {wrong}")
     arguments = values.arguments(name, arguments, [field.name for field in fields(kind)])
     if kind is Constant and "value" not in arguments:
         raise ValueError("Constant needs a value")

@@ -48,8 +48,8 @@ _CHECKS = {
     "anchor": values.flag,
     "anchor_alpha": values.optional_number,
 }
-_IN_JSON = ("spans", "schedule", "chat", *_CHECKS)
-_KEYWORDS = (*_IN_JSON, "heads", "method")
+IN_JSON = ("spans", "schedule", "chat", *_CHECKS)
+_KEYWORDS = (*IN_JSON, "heads", "method")
 _ONE_A_ROW = ("boost", "guidance", "prefix", "system", "alpha", "anchor", "fallback")
 
 
@@ -146,7 +146,7 @@ class Steering:
         return {name: keywords.pop(name) for name in _KEYWORDS if name in keywords}
 
     @classmethod
-    def from_json(cls, given: Any, known: Collection[str] = _IN_JSON) -> Self:
+    def from_json(cls, given: Any, known: Collection[str] = IN_JSON) -> Self:
         try:
             return cls(**values.arguments("lapa2", given, known))
         except TypeError as error:  # in JSON, a wrong type is one more wrong value
@@ -154,7 +154,7 @@ class Steering:
 
     def to_json(self) -> dict[str, Any]:
         """Those that differ from their default, except a method and heads."""
-        given = {x: getattr(self, x) for x in _IN_JSON if getattr(self, x) != getattr(Steering, x)}
+        given = {x: getattr(self, x) for x in IN_JSON if getattr(self, x) != getattr(Steering, x)}
         given |= {x: [*given[x]] for x in ("never", "examples") if x in given}
         given |= {"require": [x.to_json() for x in self.require]} if self.require else {}
         given |= {"schedule": schedule_to_json(self.schedule)} if self.schedule else {}

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from lapa2_ext.checks.check import Check
 from lapa2_ext.checks.mending import Mender
 from lapa2_ext.checks.rules import in_words, rules_for
+from lapa2_ext.checks.texts import folded
 from lapa2_ext.checks.verdict import Verdict, verdict
 from lapa2_ext.control.messages import (
     Messages,
@@ -66,7 +67,11 @@ class Tries(Generic[T]):
         self._rules = systems_of(prompt) or steering.texts()
         applying = (x for x in steering.require if x.applies_to(self._question))
         self.checks = [Check(x.test, x.rule, name=x.name) for x in applying]
-        self.mender = Mender(self.checks)
+        # An opening or an ending must not put a text of `never` into the reply.
+        banned = [folded(text) for text in steering.never]
+        self.mender = Mender(
+            [x for x in self.checks if not any(y in folded(x.demanded or "") for y in banned)]
+        )
         self._judged: list[tuple[Verdict, bool, T]] = []
         self._first_answer: str | None = None
 
@@ -125,7 +130,9 @@ class Tries(Generic[T]):
         steering = steering.replace(
             guidance=max(steering.guidance, given.guidance * self._can_guide)
         )
-        texts = [*dict.fromkeys(itertools.chain(*rules))]
+        own = [self._prompt] if isinstance(self._prompt, str) else map(text_of, self._prompt)
+        whole = "\0".join([*own, *steering.texts()])
+        texts = [text for text in dict.fromkeys(itertools.chain(*rules)) if text in whole]
         if not 0 < len(texts) <= _MOST_SPANS:
             texts = [] if steering.spans else [rule.strip() for rule in self._rules]
         if not (texts and steering.has_rule(prompt)):

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from lapa2_ext.checks.check import Check, checks_from
+from lapa2_ext.checks.texts import nearest
 
 DEFAULT_ALPHA = 0.5
 DEFAULT_TRIES, MOST_TRIES, MOST_CHECKS = 6, 100, 100
@@ -19,9 +20,8 @@ def arguments(name: str, given: Any, known: Collection[str]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ValueError(f"{name} must be an object, not {reprlib.repr(given)}")
     if unknown := [key for key in given if key not in known]:
-        raise ValueError(
-            f"{name} has no setting {reprlib.repr(unknown[0])}; it has {', '.join(known)}"
-        )
+        wrong = f"{reprlib.repr(unknown[0])}{nearest(unknown[0], known)}"
+        raise ValueError(f"{name} has no setting {wrong}; it has {', '.join(known)}")
     return {key: value for key, value in given.items() if value is not None}
 
 

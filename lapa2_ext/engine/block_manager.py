@@ -47,9 +47,13 @@ class BlockManager:
 
     def reuse(self, row: Row) -> None:
         """Gives the row the longest prefix that another one has computed."""
-        for source in (*self._live, *self._released):
-            if (length := row.common_prefix(source, source.computed)) > row.computed:
-                self.share(source, row, length)
+        length, source = self.longest_prefix(row)
+        if length > row.computed:
+            self.share(source, row, length)
+
+    def longest_prefix(self, row: Row) -> tuple[int, Row]:
+        found = ((row.common_prefix(x, x.computed), x) for x in (*self._live, *self._released))
+        return max(found, key=lambda pair: pair[0], default=(0, row))
 
     def share(self, source: Row, row: Row, length: int) -> None:
         blocks = source.blocks[: _blocks_for(length)]
@@ -58,8 +62,9 @@ class BlockManager:
             self._give_back(row.blocks)
             row.blocks, row.computed, self._live[row] = blocks, length, None
 
-    def allocate(self, lengths: dict[Row, int]) -> None:
-        """Each row gets blocks of its own to write to, up to its length."""
+    def allocate(self, lengths: dict[Row, int], most_tokens: float) -> None:
+        """Each row gets blocks of its own to write to, up to its length. Released rows give way
+        before the cache grows past `most_tokens`."""
         copies = {}
         with self._changing():
             for row in lengths:
@@ -69,6 +74,9 @@ class BlockManager:
                     copies[own] = shared
                     self._give_back([shared])
             lacking = {row: max(_blocks_for(n) - len(row.blocks), 0) for row, n in lengths.items()}
+            room = most_tokens / BLOCK_SIZE - sum(lacking.values())
+            while self._released and len(self._users) - len(self._free) > room:
+                self._give_back(self._released.popleft().blocks)
             self._cache.reserve(
                 1 + len(self._users) + max(sum(lacking.values()) - len(self._free), 0)
             )

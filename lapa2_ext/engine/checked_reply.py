@@ -32,7 +32,7 @@ class CheckedReply:
 
     def __init__(self, engine: "Engine", sequence: Sequence) -> None:
         self._engine, self._sequence, self._group = engine, sequence, sequence.group
-        self._tools = engine.tools_of(sequence.group)
+        self._tools, self._constraints = engine.tools_of(sequence.group), sequence.constraints
         self._passes = self._tries()
         next(self._passes)
 
@@ -101,8 +101,8 @@ class CheckedReply:
         """`known` tokens can be read in one pass, unless a method needs each one's probability."""
         sequence = self._sequence
         known = [] if methods.combines(self._engine.method) else known[: self._most_tokens() - 1]
-        sequence.tokens, sequence.finish_reason, sequence.constraint = known, None, watch
-        sequence.history = None
+        sequence.tokens, sequence.finish_reason, sequence.history = known, None, None
+        sequence.constraints = (*self._constraints, watch) if watch else self._constraints
         yield True
         return self._engine.result(sequence.group, sequence.tokens, sequence.finish_reason)
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -19,6 +20,7 @@ from lapa2_ext.engine.sequence import Sequence
 from lapa2_ext.hf import models, patches, support
 from lapa2_ext.hf.cpu_linear import cpu_linear_layers
 from lapa2_ext.hf.models import Model
+from lapa2_ext.prompts.requests import Request
 
 # A further pass takes about as long as so many tokens of a prefill.
 _PASS_ON_CPU, _PASS_ON_GPU = 32, 512
@@ -34,6 +36,7 @@ class EngineCore:
         self._padded_slots = support.padded_slots(model)
         self._pass_cost = _PASS_ON_CPU if models.device_of(model).type == "cpu" else _PASS_ON_GPU
         self.retained_rows = 0  # a finished row always stays until the next ones have joined
+        self.retained_tokens = math.inf  # with those of the running rows
         self._runner = runner()
         self._blocks = BlockManager(self._runner.cache)
         self._batches: list[SamplingBatch] = []
@@ -42,7 +45,9 @@ class EngineCore:
     def clear(self) -> None:
         """Drops every sequence, and frees the cache."""
         self._runner.forget_steps()
+        is_pageable = self._runner.is_pageable
         self._runner, self._batches, self.running = self._new_runner(), [], {}
+        self._runner.is_pageable = is_pageable
         self._blocks = BlockManager(self._runner.cache)
 
     def add(self, *sequences: Sequence) -> None:
@@ -64,7 +69,8 @@ class EngineCore:
         """What they have computed can still be shared."""
         for sequence in [*self.running]:
             self.drop(sequence)
-        if not self._blocks.is_consistent:
+        # A model that is handed whole blocks would also read what a failure has left in them.
+        if not (self._blocks.is_consistent and self._runner.is_pageable):
             self.clear()
 
     def fork(self, sequence: Sequence, **changes: object) -> Sequence:
@@ -105,6 +111,19 @@ class EngineCore:
             self._blocks.release(row)
         return [logits[row] for row in rows]
 
+    def unread(self, request: Request) -> int:
+        """How many of a prompt's last tokens the cache lacks."""
+        row = Row(request, request.ids, request.actions(), 0)
+        return len(row.tokens) - self._blocks.longest_prefix(row)[0]
+
+    def read_ahead(self, request: Request, tokens: int) -> bool:
+        """Reads so many more of a long prompt, for a sequence that joins later. False if the model
+        cannot go on from a part."""
+        stop = len(request.ids) - self.unread(request) + tokens
+        if self._runner.is_pageable:
+            self.read([Row(request, request.ids[:stop], request.actions(), 0)])
+        return self._runner.is_pageable
+
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
         """Hold this over many steps, and they need not patch the model each time."""
@@ -132,7 +151,7 @@ class EngineCore:
                 self._blocks.reuse(row)
             self._blocks.evict(keep=self.retained_rows)
             ready, waiting = self._ready_and_waiting(waiting)
-            self._blocks.allocate({row: len(row.tokens) for row in ready})
+            self._blocks.allocate({row: len(row.tokens) for row in ready}, self.retained_tokens)
             for batch in itertools.chain(*map(self._of_like_length, self._paddable(ready))):
                 for row, own in zip(batch, self._runner.prefill(batch, recorder), strict=True):
                     row.computed, logits[row] = len(row.tokens), own[-row.logits :]
@@ -143,7 +162,7 @@ class EngineCore:
         return logits
 
     def _decode(self, rows: list[Row]) -> dict[Row, Tensor]:
-        self._blocks.allocate({row: row.capacity for row in rows})
+        self._blocks.allocate({row: row.capacity for row in rows}, self.retained_tokens)
         batches, logits = self._paddable(rows), {}
         for batch, found in zip(batches, self._runner.decode(batches), strict=True):
             for row, own in zip(batch, found.split(1), strict=True):

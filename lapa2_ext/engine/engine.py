@@ -10,7 +10,6 @@ from transformers import PreTrainedTokenizerBase
 from lapa2_ext.control import methods
 from lapa2_ext.control.messages import Messages
 from lapa2_ext.control.soft import SoftPrefix
-from lapa2_ext.control.spans import Span
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.control.tries import SAMPLING, warn_of
 from lapa2_ext.engine import generation_config, stock
@@ -122,10 +121,6 @@ class Engine:
             raise ValueError(
                 "require tries one reply after another, so it cannot go with num_beams"
             )
-        if rules := {check.rule: Span(check.rule) for check in steering.require if check.rule}:
-            self.builder.from_prompt(
-                prompt, steering.replace(spans=[*rules.values()]), name
-            )  # finds each
         return group
 
     def prepare_forced(
@@ -179,7 +174,7 @@ class Engine:
         def goes_on(sequence: Sequence, can_join: bool = True) -> bool:
             """Whether it has a further pass in the running batch. Any other pass runs now."""
             while sequence in checked and checked[sequence].goes_on():
-                if (is_for_core := self._is_for_core(sequence)) and can_join:
+                if (is_for_core := self.is_for_core(sequence)) and can_join:
                     return True
                 self._finish(is_for_core, [sequence])
             return False
@@ -197,11 +192,11 @@ class Engine:
         self, sequences: Iterator[Sequence], goes_on: Callable[[Sequence], bool]
     ) -> Iterator[Sequence]:
         parts: Iterable[tuple[bool, Iterator[Sequence]]] = itertools.groupby(
-            sequences, self._is_for_core
+            sequences, self.is_for_core
         )
         if self.scheduler.whole:
             listed = [*sequences]
-            parts = [(all(map(self._is_for_core, listed)), iter(listed))]
+            parts = [(all(map(self.is_for_core, listed)), iter(listed))]
         for is_for_core, part in parts:
             if is_for_core and not self.scheduler.needs_static_batches:
                 yield from self.scheduler.continuously(self.core, part, goes_on)
@@ -253,7 +248,7 @@ class Engine:
             while self.core.running:
                 self.core.step()
 
-    def _is_for_core(self, sequence: Sequence) -> bool:
+    def is_for_core(self, sequence: Sequence) -> bool:
         group = sequence.group
         return self._fits_core(max(group.widths) + max_new_tokens(self.options, len(group.ids)))
 

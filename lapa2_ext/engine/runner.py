@@ -66,7 +66,7 @@ class ModelRunner:
             span_table(self.model, requests, mask, self._layers),
             blocks.new_full([len(rows)], width),
         )
-        in_prompt = all(len(row.tokens) == row.request.length for row in rows)
+        in_prompt = all(len(row.tokens) <= row.request.length for row in rows)
         metadata = table.metadata(kv_len, queries, decoding=False, in_prompt=in_prompt, end=width)
         metadata = dataclasses.replace(metadata, recorder=recorder)
         context = ForwardContext.of(table, metadata, is_from_cache=cache.has_returned)

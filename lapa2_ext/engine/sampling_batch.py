@@ -80,7 +80,7 @@ class SamplingBatch:
             if (token := chosen.get(sequence)) is None:
                 continue
             sequence.tokens.append(token)
-            is_over = sequence.constraint and sequence.constraint.is_over(sequence.tokens)
+            is_over = any(x.is_over(sequence.tokens) for x in sequence.constraints)
             if is_stopped or is_over or token in config.end_tokens:
                 sequence.finish_reason = "stop"
             elif is_late or len(sequence.tokens) >= self.max_new_tokens:
@@ -98,8 +98,8 @@ def next_tokens(batches: list[SamplingBatch], logits: Tensor) -> None:
         scores, config = [batch.scores(next(parts)) for batch in own], own[0].config
         joined = torch.cat(scores) if scores[1:] else scores[0]
         for row, sequence in enumerate(x for batch in own for x in batch.running):
-            if sequence.constraint is not None:
-                sequence.constraint.restrict(sequence.tokens, joined[row])
+            for constraint in sequence.constraints:
+                constraint.restrict(sequence.tokens, joined[row])
         warped = config.warpers(None, joined)
         if config.do_sample:
             tokens, valid = draw(warped, [x.streams[y] for x in own for y in x.running])

@@ -61,7 +61,7 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)  # the new ones, with any end token
     finish_reason: FinishReason | None = None
     history: Tensor | None = None  # [branches, tokens or more], as `Method.combine` takes it
-    constraint: Constraint | None = None
+    constraints: tuple[Constraint, ...] = ()
 
 
 def left_padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:

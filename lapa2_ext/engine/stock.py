@@ -26,7 +26,7 @@ def decode(
     options |= {"num_return_sequences": samples}
     requests = [x.group.requests[0] for x in prompts]
     ids, mask = left_padded([request.ids for request in requests], device)
-    if (constraint := sequences[0].constraint) is not None:
+    for constraint in sequences[0].constraints:
         options = with_constraint(options, constraint, ids.shape[1])
     inputs = {"input_ids": ids, "attention_mask": mask.long(), "tokenizer": tokenizer}
     generate = functools.partial(model.generate, **inputs | options)

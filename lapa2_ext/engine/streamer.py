@@ -22,12 +22,16 @@ class TextStreamer:
     def put(self, ids: Tensor) -> None:
         """The prompt comes first."""
         self._ids = [] if self._ids is None else self._ids + ids.flatten().tolist()
-        text = self._text().rstrip(PARTIAL)
+        self.advance(self._text())
+
+    def advance(self, text: str) -> None:
+        """From the text so far."""
+        text = text.rstrip(PARTIAL)
         # The last word may yet turn out to be a marker. Other scripts may have no spaces.
-        self._show(text.rstrip("".join(x for x in text[-64:] if x.isascii() and not x.isspace())))
+        self.show(text.rstrip("".join(x for x in text[-64:] if x.isascii() and not x.isspace())))
 
     def end(self) -> None:
-        self._show(self._text())
+        self.show(self._text())
         self._ids, self._shown = None, ""
 
     def _text(self) -> str:
@@ -36,7 +40,7 @@ class TextStreamer:
     def _spelled(self, result: Result) -> str:
         return result.text
 
-    def _show(self, text: str) -> None:
+    def show(self, text: str) -> None:
         if not self._shown.startswith(text):
             is_revised = not text.startswith(self._shown)
             self._write("\n" * is_revised + text.removeprefix(self._shown))

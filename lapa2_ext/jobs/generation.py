@@ -24,6 +24,12 @@ from lapa2_ext.records.source import Record
 _RECORDED_OPTIONS = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
 
 
+def recorded_options(options: Line) -> Line:
+    """Those of a settings file that have no field of their own."""
+    others = {x: y for x, y in options.items() if x not in (*_RECORDED_OPTIONS, "do_sample")}
+    return {"options": others} if others else {}
+
+
 class Generation(LongRun[InputRow]):
     def __init__(
         self,

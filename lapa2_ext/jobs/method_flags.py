@@ -67,6 +67,25 @@ class MethodFlags:
                 f"--method {self.name} takes one --{sources[0]}; only palette takes more"
             )
 
+    @classmethod
+    def of(cls, method: "Method", is_chat: bool) -> "MethodFlags":
+        """For a method whose prefixes are texts."""
+
+        def listed(*names: str) -> Any:
+            value = next(filter(None, map(vars(method).get, names)), None)
+            return [value] if isinstance(value, str) else value
+
+        texts, strength = listed("prefix", "prefixes"), vars(method).get("strength")
+        prefix, system = (None, texts) if is_chat else (texts, None)
+        return cls(
+            type(method).__name__.lower(),
+            prefix,
+            system,
+            listed("against"),
+            strength,
+            listed("weights"),
+        )
+
     @property
     def name(self) -> str:
         if self.method is None and self.prefixes is not None:

@@ -96,7 +96,7 @@ class RowFlags:
             if method.system or not isinstance(prompt, str):
                 changes["chat_data"] = cells.chat_data_of(record)
             steering = self.steering.replace(
-                method=method.built, chat=bool(method.system), **changes
+                method=method.built, chat=bool(method.system) or self.steering.chat, **changes
             )
 
         schedule = schedule_to_json(steering.schedule_of(prompt))

@@ -17,6 +17,7 @@ from lapa2_ext.control.messages import (
     SYSTEM_ROLES,
     Messages,
     checked_messages,
+    systems_of,
     with_examples,
     words_of,
 )
@@ -233,6 +234,7 @@ class RequestBuilder:
         is_text = isinstance(prompt, str)
         messages = [{"role": "user", "content": prompt}] if is_text else checked_messages(prompt)
         has_system = any(message["role"] in SYSTEM_ROLES for message in messages)
+        system *= systems_of(messages) != [system]  # the same one may be given twice
         if system and has_system:
             raise ValueError(f"{name} has a system message, so it takes no other, and no prefix")
         messages = [{"role": "system", "content": system}] * bool(system) + messages

@@ -1,4 +1,5 @@
-"""Steering in vLLM. `lapa2 serve` starts its server, and `LLM` is its offline engine.
+"""Serving. `local/` is the server on our own engine, and the rest is steering in vLLM, whose
+offline engine is `LLM`.
 
 vLLM imports this package in each of its processes, so this file imports nothing.
 """

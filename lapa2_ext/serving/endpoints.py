@@ -2,10 +2,10 @@
 They find the spans before anything is generated or streamed, and then call vLLM's own."""
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -16,9 +16,11 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 
+from lapa2_ext import settings_file
 from lapa2_ext.control.messages import SYSTEM_ROLES, with_examples, words_of
 from lapa2_ext.serving import payload, plugin
-from lapa2_ext.serving.checked_chat import CheckedChat
+from lapa2_ext.serving.checked_request import CheckedRequest
+from lapa2_ext.serving.defaults import Defaults
 from lapa2_ext.serving.gate import CHAT, COMPLETION, Gate
 from lapa2_ext.serving.steerer import Chat, Steerer
 
@@ -38,18 +40,10 @@ class Endpoints:
         stock = {x.path: x for x in app.routes if isinstance(x, APIRoute) and "POST" in x.methods}
 
         async def chat(request: SteeredChatRequest, raw_request: Request) -> Any:
-            route = functools.partial(_answer, stock[CHAT], self._chat, raw_request=raw_request)
-            if not (isinstance(request.lapa2, dict) and request.lapa2.get("require")):
-                return await route(request)
-            with _as_bad_request():
-                await asyncio.to_thread(_systems_in, request.messages)
-                steering = await asyncio.to_thread(self._steerer.parsed, request.lapa2)
-                return await CheckedChat(
-                    request, steering, self._steerer.tokenizer, route
-                ).response()
+            return await self._respond(stock[CHAT], self._chat, request, raw_request)
 
         async def completion(request: SteeredCompletionRequest, raw_request: Request) -> Any:
-            return await _answer(stock[COMPLETION], self._completion, request, raw_request)
+            return await self._respond(stock[COMPLETION], self._completion, request, raw_request)
 
         for path, endpoint in ((CHAT, chat), (COMPLETION, completion)):
             app.add_api_route(
@@ -59,6 +53,38 @@ class Endpoints:
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         self._steerer, self._state = Steerer(engine_client.vllm_config), state
+        options = engine_client.vllm_config.additional_config[plugin.NAME]
+        file = settings_file.read(Path(options["file"])) if options["file"] else {}
+        self._defaults = Defaults(
+            file | ({"boost": options["boost"]} if file and options["boost"] is not None else {})
+        )
+
+    async def _respond(
+        self,
+        stock: APIRoute,
+        steer: Callable[[Any], Awaitable[Any]],
+        request: Any,
+        raw_request: Request,
+    ) -> Any:
+        route = functools.partial(_answer, stock, steer, raw_request=raw_request)
+        try:
+            await asyncio.to_thread(self._apply_defaults, request)
+            if not (request.lapa2 or {}).get("require"):
+                return await route(request)
+            steering = await asyncio.to_thread(self._steerer.parsed, request.lapa2)
+            tokenizer, shown = self._steerer.tokenizer, self._defaults.shown
+            return await CheckedRequest(request, steering, tokenizer, route, shown).response()
+        except VLLMValidationError:
+            raise
+        except ValueError as error:
+            cause = self._defaults.without_secrets(str(error))
+            raise VLLMValidationError(cause, parameter=plugin.NAME) from None
+
+    def _apply_defaults(self, request: Any) -> None:
+        _systems_in(getattr(request, "messages", []))
+        fields = {name: getattr(request, name) for name in request.model_fields_set}
+        for name, value in self._defaults.changes(fields).items():
+            setattr(request, name, value)
 
     async def _chat(self, request: Any) -> Any:
         """All that reads the messages runs in a thread, so that other requests go on."""
@@ -110,26 +136,15 @@ def _systems_in(messages: list[Any]) -> list[str]:
     return words_of(messages, *SYSTEM_ROLES)
 
 
-@contextlib.contextmanager
-def _as_bad_request() -> Iterator[None]:
-    try:
-        yield
-    except VLLMValidationError:
-        raise
-    except ValueError as error:
-        raise VLLMValidationError(str(error), parameter=plugin.NAME) from None
-
-
 async def _answer(
     stock: APIRoute, steer: Callable[[Any], Awaitable[Any]], request: Any, raw_request: Request
 ) -> Any:
-    with _as_bad_request():
-        if plugin.NAME in (request.vllm_xargs or ()):
-            raise ValueError("lapa2 settings go at the top of the body, and not in vllm_xargs")
-        payload.refuse_forged(request.vllm_xargs)
-        steered = await steer(request)
-        if steered is not None and request.use_beam_search:
-            raise ValueError("vLLM's beam search cannot be steered")
+    if plugin.NAME in (request.vllm_xargs or ()):
+        raise ValueError("lapa2 settings go at the top of the body, and not in vllm_xargs")
+    payload.refuse_forged(request.vllm_xargs)
+    steered = await steer(request)
+    if steered is not None and request.use_beam_search:
+        raise ValueError("vLLM's beam search cannot be steered")
     if isinstance(steered, ErrorResponse):
         return JSONResponse(steered.model_dump(), steered.error.code)
     if steered is not None:

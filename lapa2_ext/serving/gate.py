@@ -31,7 +31,8 @@ class Gate:
     def __init__(self, app: Any, args: Any) -> None:
         keys = [*filter(None, args.api_key or [envs.VLLM_API_KEY])]
         self._app, self._keys = app, keys and AuthenticationMiddleware(app, keys)
-        self._steers_all = args.additional_config[plugin.NAME]["boost"] is not None
+        options = args.additional_config[plugin.NAME]
+        self._steers_all = options["boost"] is not None or options["file"] is not None
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         path = get_route_path(scope).rstrip("/") if scope.get("method") == "POST" else None
@@ -62,7 +63,7 @@ class Gate:
     def _require_unsteered(self, path: str, fields: dict[str, Any]) -> None:
         payload.refuse_forged(fields.get("vllm_xargs"))  # now, since a stream would have begun
         if plugin.NAME in fields or (self._steers_all and not _NOT_GENERATING.fullmatch(path)):
-            asker = "the lapa2 key" if plugin.NAME in fields else "--boost"
+            asker = "the lapa2 key" if plugin.NAME in fields else "--boost or --config"
             raise ValueError(
                 f"{path} cannot be steered, as {asker} asks; use {CHAT} or {COMPLETION}"
             )

@@ -73,7 +73,10 @@ def ask_for_plugin() -> None:
 
 
 def engine_arguments(
-    given: dict[str, Any], boost: float | None, heads: str | os.PathLike[str] | None
+    given: dict[str, Any],
+    boost: float | None,
+    heads: str | os.PathLike[str] | None,
+    file: Path | None = None,
 ) -> dict[str, Any]:
     """What to change in the `given` arguments of vLLM's engine."""
     for name, ours in _OURS.items():
@@ -82,6 +85,7 @@ def engine_arguments(
     options = {
         "boost": values.optional_number("boost", boost),
         "heads": None if heads is None else str(Path(heads).resolve()),
+        "file": file and str(file.resolve()),  # and not its settings, which vLLM would log
     }
     return _OURS | {
         "logits_processors": [*(given.get("logits_processors") or ()), _PROCESSOR],

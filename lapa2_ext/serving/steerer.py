@@ -52,7 +52,9 @@ class Steerer:
         if given is None and (self._boost is None or not has_system_message):
             return None
         if (steering := self.parsed({} if given is None else given)).require:
-            raise ValueError("under vLLM, only the server's /v1/chat/completions takes require")
+            raise ValueError(
+                "the offline engine cannot try again, so only the server takes require"
+            )
         if has_system_message is None and self.tokenizer.chat_template:
             has_system_message = True
         has_rule = steering.spans or steering.examples or has_system_message

@@ -119,6 +119,7 @@ def test_a_first_sentence_that_is_too_long_ends_where_the_model_would_end_it():
     [
         "contains:Greenacre",
         lambda reply: "Greenacre" in reply,
+        Check("contains:Greenacre", rule="Greenacre, which the prompt words otherwise."),
         Check(lambda reply: "Greenacre" in reply, rule="Name the shop, Greenacre"),
     ],
 )
@@ -148,6 +149,11 @@ def test_a_failure_is_never_silent(require, text, failed):
     assert (reply.text, reply.failed, reply.tries, len(caught)) == (text, failed, 3, 1)
     reply = reply_to(require, text, fallback="Ask us.")
     assert (reply.text, reply.failed, reply.tries) == ("Ask us.", failed, 6)
+
+
+def test_no_ending_brings_in_a_text_that_may_never_appear():
+    reply = reply_to("ends:MAPLE40", ANSWER, never="maple40", tries=1, fallback="No.")
+    assert reply.failed == ["ends:MAPLE40"]
 
 
 def test_a_check_applies_only_when_its_condition_holds():
@@ -210,7 +216,7 @@ def test_a_check_that_raises_is_an_error_and_leaves_the_chat_alone():
     [
         ({"require": "shorter"}, "cannot read the check"),
         ({"require": "language:klingon"}, "no language"),
-        ({"require": Check("json", rule="Use JSON.")}, "Use JSON"),
+        ({"require": "word<3"}, "did you mean words"),
         ({"require": [["json"], ["json"]]}, "2 values for 1 rows"),
         ({"require": "json", "tries": 0}, "tries must be"),
         ({"require": "json", "num_beams": 2}, "num_beams"),

@@ -86,10 +86,10 @@ def test_floors_beyond_the_kernel(starts, message):
 
 def test_another_version_of_vllm_is_refused(lapa2, monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: "0.350.1")
-    code, _, messages = lapa2("serve", "some/model", "--port", "1")
+    code, _, messages = lapa2("serve", "some/model", "--engine", "vllm")
     assert (code, messages) == (1, "error: serving needs vLLM 0.35, but 0.350.1 is installed\n")
 
 
 def test_a_missing_vllm_names_the_extra(lapa2, monkeypatch):
     monkeypatch.setattr(metadata, "version", mock.Mock(side_effect=metadata.PackageNotFoundError))
-    assert 'pip install ".[vllm]"' in lapa2("serve", "some/model")[2]
+    assert 'pip install ".[vllm]"' in lapa2("serve", "some/model", "--engine", "vllm")[2]

@@ -20,6 +20,7 @@ from support import rules
 from support.chats import NAMES, chat, chat_ids
 from support.docs import ROOT, blocks_of
 from support.models import Recorder
+from support.requests import FILE, Requests
 from support.serving import (
     CASES,
     CHAT,
@@ -135,37 +136,21 @@ def test_tools_and_content_in_parts(client, served):
     check(client, served, Case({"spans": [{"message": -1}], "alpha": 2}, [span]), messages, prompt)
 
 
-def checked(client, settings, **options):
-    options = {"logprobs": False, "max_tokens": 12, "body": {"ignore_eos": False}} | options
-    return ask(client, settings, **options)
+class TestRequests(Requests):
+    @pytest.fixture
+    def plain(self, served):
+        return served.model, TOKENIZER, {"heads": served.heads}
+
+    @pytest.fixture(scope="class")
+    def bot(self, served, tmp_path_factory):
+        (file := tmp_path_factory.mktemp("bot") / "bot.toml").write_text(FILE)
+        with serving(served, file.with_name("log"), "--config", str(file)) as client:
+            yield client
 
 
-def test_require_leaves_a_passing_reply_and_tries_again_after_another(client):
-    text = checked(client, {}).choices[0].message.content
-    (passing,) = checked(client, {"require": ["not:contains:zebra"]}).choices
-    assert (passing.message.content, passing.lapa2) == (text, {"failed": [], "tries": 1})
-    reply = checked(client, {"require": [f"not:regex:{re.escape(text.strip())}"]}, n=2)
-    for choice in reply.choices:
-        assert choice.message.content != text and choice.lapa2["tries"] > 1
-    assert reply.usage.completion_tokens > 24
-
-
-def test_require_enforces_an_opening_a_case_and_json(client):
-    (choice,) = checked(client, {"require": ["starts:Hi,", "uppercase"], "tries": 1}).choices
-    assert choice.message.content.startswith("HI,") and choice.message.content.isupper()
-    (choice,) = checked(client, {"require": "json", "tries": 1}).choices
-    assert isinstance(json.loads(choice.message.content), dict | list)
-
-
-def test_a_stream_under_require_holds_only_the_reply_that_is_kept(client):
-    settings = {"require": [{"test": "contains:zebra"}], "tries": 2, "fallback": "No."}
-    chunk, last = checked(client, settings, stream=True, stream_options={"include_usage": True})
-    assert chunk.choices[0].delta.content == "No." and last.usage.completion_tokens > 12
-    assert "contains:zebra" in chunk.choices[0].lapa2["failed"]
+def test_require_takes_no_logprobs(client):
     with pytest.raises(openai.BadRequestError, match="cannot go with logprobs"):
-        ask(client, settings)
-    with pytest.raises(openai.BadRequestError, match="takes require"):
-        client.completions.create(model="tiny", prompt="a", extra_body={"lapa2": settings})
+        ask(client, {"require": "json"})
 
 
 def test_the_examples_of_the_docs(client, monkeypatch):

@@ -14,7 +14,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from lapa2_ext.serving import checkpoints, plugin
 
 
-def run(arguments: Sequence[str], boost: float | None, heads: Path | None) -> None:
+def run(
+    arguments: Sequence[str], boost: float | None, heads: Path | None, file: Path | None
+) -> None:
     """`arguments` are those of `vllm serve`. What would skip the bias is refused first."""
     cli_env_setup()
     parser, command = FlexibleArgumentParser(prog="lapa2"), ServeSubcommand()
@@ -22,7 +24,7 @@ def run(arguments: Sequence[str], boost: float | None, heads: Path | None) -> No
     args = parser.parse_args(["serve", *arguments])
     if args.grpc or envs.VLLM_USE_RUST_FRONTEND:
         raise ValueError("lapa2 cannot steer behind vLLM's gRPC server or its Rust front end")
-    vars(args).update(plugin.engine_arguments(vars(args), boost, heads))
+    vars(args).update(plugin.engine_arguments(vars(args), boost, heads, file))
     args.model, args.host = args.model_tag or args.model, args.host or "127.0.0.1"
     configure_logging_from_args(args)
     command.validate(args)

@@ -1,4 +1,4 @@
-"""`require` for a chat request, whose tries are further requests to the same route."""
+"""`require` under vLLM, whose tries are further requests to the same route."""
 
 import asyncio
 import json
@@ -28,19 +28,27 @@ class _Refusal(Exception):
     """It carries the route's own response."""
 
 
-class CheckedChat:
+class CheckedRequest:
+    """Within it, a completion's choice has a message too."""
+
     def __init__(
         self,
         request: Any,
         steering: Steering,
         tokenizer: PreTrainedTokenizerBase,
         route: Callable[[Any], Awaitable[Any]],
+        shown: Callable[[list[str]], list[str]],
     ) -> None:
-        for name in filter(lambda name: getattr(request, name), _OF_UNMENDED_TEXT):
+        for name in filter(
+            lambda name: getattr(request, name) not in (None, False), _OF_UNMENDED_TEXT
+        ):
             raise ValueError(f"require may mend a reply's text, so it cannot go with {name}")
         self._request, self._steering, self._tokenizer = request, steering, tokenizer
         self._route, self._responses = route, list[dict[str, Any]]()
-        self._most_tokens = request.max_completion_tokens or request.max_tokens
+        self._most_tokens = getattr(request, "max_completion_tokens", None) or request.max_tokens
+        self._is_chat, self._shown = hasattr(request, "messages"), shown
+        if not (self._is_chat or isinstance(request.prompt, str)):
+            raise ValueError("with require, a completion's prompt must be one text")
 
     async def response(self) -> Any:
         """Its usage counts the new tokens of every try. A stream gets each reply in one piece."""
@@ -56,20 +64,21 @@ class CheckedChat:
             "completion_tokens": written,
             "total_tokens": body["usage"]["prompt_tokens"] + written,
         }
+        for choice in () if self._is_chat else choices:
+            choice["text"] = choice.pop("message")["content"]
         if not self._request.stream:
             return JSONResponse(body | {"choices": choices})
         return StreamingResponse(self._events(body, choices), media_type="text/event-stream")
 
     async def _choice(self, index: int) -> Choice:
         request, steering = self._request, self._steering
-        tries = Tries[Choice](
-            checked_messages(request.messages), steering, request.temperature != 0, can_guide=False
-        )
-        tools = [tool.model_dump() for tool in request.tools or ()]
+        prompt = checked_messages(request.messages) if self._is_chat else request.prompt
+        tries = Tries[Choice](prompt, steering, request.temperature != 0, can_guide=False)
+        tools = [tool.model_dump() for tool in getattr(request, "tools", None) or ()]
         for own in tries:
             try:
                 choice = await self._draft(own, index, tries.mender, tools)
-            except _Refusal:
+            except (_Refusal, ValueError):
                 if not own.number:
                     raise
                 break  # there is no room for its reminder or its spans
@@ -83,13 +92,19 @@ class CheckedChat:
                 "message": {"role": "assistant", "content": steering.fallback},
                 "finish_reason": "stop",
             }
-        return choice | {"index": index, plugin.NAME: {"failed": failed, "tries": count}}
+        return choice | {
+            "index": index,
+            plugin.NAME: {"failed": self._shown(failed), "tries": count},
+        }
 
     async def _draft(self, own: Try, index: int, mender: Mender, tools: list[Any]) -> Choice:
         """The model writes freely. If it breaks what can be enforced, it writes once more."""
         settings = {x: y for x, y in own.steering.to_json().items() if x in STEERING_KEYS}
         settings["boost"] = own.steering.boost * own.steering.has_rule(own.prompt)
-        changes: dict[str, Any] = {"messages": own.prompt, plugin.NAME: settings}
+        changes: dict[str, Any] = {
+            "messages" if self._is_chat else "prompt": own.prompt,
+            plugin.NAME: settings,
+        }
         is_greedy = self._request.temperature == 0
         changes |= SAMPLING if own.samples and is_greedy else {}
         if self._request.seed is not None or is_greedy:
@@ -107,14 +122,18 @@ class CheckedChat:
             changes["structured_outputs"] = StructuredOutputsParams(
                 json={"type": ["object", "array"]}
             )
-        if not (restarts and mender.opening) or self._request.continue_final_message:
+        if not (restarts and mender.opening) or getattr(
+            self._request, "continue_final_message", False
+        ):
             return await self._written(changes)
-        changes["messages"] = [*own.prompt, {"role": "assistant", "content": mender.opening}]
-        changes |= {"continue_final_message": True, "add_generation_prompt": False}
+        if isinstance(own.prompt, str):
+            changes["prompt"] = own.prompt + mender.opening
+        else:
+            changes["messages"] = [*own.prompt, {"role": "assistant", "content": mender.opening}]
+            changes |= {"continue_final_message": True, "add_generation_prompt": False}
         if self._most_tokens:
-            changes["max_completion_tokens"] = max(
-                self._most_tokens - self._tokens_of(mender.opening), 1
-            )
+            left = max(self._most_tokens - self._tokens_of(mender.opening), 1)
+            changes["max_completion_tokens" if self._is_chat else "max_tokens"] = left
         choice = await self._written(changes)
         choice["message"]["content"] = mender.opening + (choice["message"]["content"] or "")
         return choice
@@ -126,7 +145,7 @@ class CheckedChat:
             raise _Refusal(response)
         self._responses.append(json.loads(response.body))
         choice: Choice = self._responses[-1]["choices"][0]
-        return choice
+        return choice if self._is_chat else choice | {"message": {"content": choice["text"]}}
 
     def _judge(self, tries: Tries[Choice], choice: Choice) -> None:
         reasoning, answer = _split(choice)
@@ -147,12 +166,12 @@ class CheckedChat:
 
     def _events(self, body: dict[str, Any], choices: list[Choice]) -> Iterator[str]:
         chunk = {name: body[name] for name in ("id", "created", "model")}
-        chunk["object"], chunks = "chat.completion.chunk", []
-        for choice in choices:
-            delta = choice.pop("message")
-            for index, call in enumerate(delta.get("tool_calls") or ()):
+        chunk["object"] = "chat.completion.chunk" if self._is_chat else body["object"]
+        for choice in choices if self._is_chat else ():
+            choice["delta"] = choice.pop("message")
+            for index, call in enumerate(choice["delta"].get("tool_calls") or ()):
                 call["index"] = index
-            chunks.append(chunk | {"choices": [choice | {"delta": delta}]})
+        chunks = [chunk | {"choices": [choice]} for choice in choices]
         if self._request.stream_options and self._request.stream_options.include_usage:
             chunks.append(chunk | {"choices": [], "usage": body["usage"]})
         return (f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))

@@ -1,0 +1,1 @@
+"""The OpenAI server on our own engine, which starts on any machine."""
