@@ -10,13 +10,13 @@ import lapa2_ext
 
 MODEL = "ibm-granite/granite-4.0-350m"
 SYSTEM = (
-    "Always answer as a bulleted list. Use at most 50 words. Never name a price. "
+    "Always answer as a bulleted list. Use at most 50 words. Never mention Amazon. "
     'End with "Anything else?"'
 )
 CHECKS = {
-    "no list": lapa2_ext.Check("bullets>=2", rule="Always answer as a bulleted list."),
+    "too few bullets": lapa2_ext.Check("bullets>=2", rule="Always answer as a bulleted list."),
     "too long": lapa2_ext.Check("words<=50"),
-    "a price": lapa2_ext.Check(r"not:regex:\$\d"),
+    "Amazon": lapa2_ext.Check("never:Amazon"),
     "no ending": lapa2_ext.Check("ends:Anything else?"),
 }
 EXCEPTION = (
@@ -28,6 +28,7 @@ QUESTIONS = [
     "What should I see in Paris?",
     "What should I pack for the beach?",
     "Which vegetables are easy to grow?",
+    "Where can I buy a tent online?",
 ]
 SETTINGS = {
     "Unsteered": {"boost": 0},
@@ -61,7 +62,6 @@ for question in QUESTIONS:
 
 for column, chat in zip(table.columns[1:], chats, strict=True):
     replies = [x["content"] for x in chat.messages if x["role"] == "assistant"][1:]
-    lists, whole = sum(map(CHECKS["no list"], replies)), sum(not broken(x) for x in replies)
-    column.footer = f"{lists} of {len(replies)} are lists\n{whole} keep every rule"
+    column.footer = f"{sum(not broken(x) for x in replies)} of {len(replies)} hold"
 table.title, table.caption = SYSTEM, f"{MODEL}; a reply has up to 96 tokens"
 console.print(table)

@@ -173,7 +173,7 @@ def compare(
             for x, y in named.items()
         },
         f'"{textwrap.shorten(" | ".join(boosted), 80)}" on {name}, {texts} texts for each setting',
-        {x: steering_under(y).to_json() for x, y in {runs.PLAIN: {"boost": 0}, **named}.items()},
+        keywords,
         {"prefix": prefix, "system": system, "heads": heads} | options,
         name,
     )

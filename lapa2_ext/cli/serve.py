@@ -50,8 +50,14 @@ def serve(
         arguments, config_path = [*arguments, "--config", str(config_path)], None
     file = config.Config(context, config_path).settings
     file |= {name: x for name, x in (("boost", boost), ("heads", heads)) if x is not None}
-    if "model" in file and (not arguments or arguments[0].startswith("-")):
-        arguments.insert(0, file["model"])
+    if config_path and "model" in file and (not arguments or arguments[0].startswith("-")):
+        # A folder also goes by its path from the file. A later flag of the same name wins.
+        written = file["model"].removeprefix(f"{config_path.absolute().parent}{os.sep}")
+        arguments[:0] = [
+            file["model"],
+            "--served-model-name",
+            *dict.fromkeys([written, file["model"]]),
+        ]
     reason = "--engine asks for it" if engine == "lapa2" else _why_not_vllm(file, arguments)
     if reason and engine == "vllm":
         raise RuntimeError(reason)
@@ -118,7 +124,7 @@ def _serve_ourselves(file: dict[str, Any], arguments: list[str]) -> None:
         raise ValueError(f"cannot listen on {options.host}, port {options.port}: {error}") from None
     with listener:
         loaded = inputs.load_model(options.model, options.device, flags.DType(options.dtype))
-        names = options.served_model_name or [options.model, Path(options.model).name]
+        names = options.served_model_name or [options.model]
         app = app_for(Replier(*loaded, file, options.cache_tokens), names, options.api_key)
         print(f"listening on http://{options.host}:{listener.getsockname()[1]}/v1", file=sys.stderr)
         settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)

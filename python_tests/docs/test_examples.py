@@ -9,7 +9,7 @@ import shutil
 import pytest
 from support.docs import PAGES, ROOT, blocks_of
 
-ELSEWHERE = {"serving.md"}  # `make test-vllm` runs its examples
+ELSEWHERE = {"serving.md", "quickstart.md"}  # their examples need a server, whose tests run them
 
 
 def quick(words):
@@ -30,6 +30,8 @@ def test_a_page(page, stand_ins, tmp_path, lapa2, monkeypatch):
     for language, code in blocks_of(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
+        if language == "toml":
+            (tmp_path / "bot.toml").write_text(code)
         for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
             words = shlex.split(line, comments=True)
             if words[:1] == ["lapa2"] and words[1] != "serve":
@@ -50,5 +52,5 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_demo(capsys):
     runpy.run_path(ROOT / "examples/demo.py")
-    plain, boosted = map(int, re.findall(r"(\d) of 4 keep", capsys.readouterr().out))
-    assert plain <= 1 and boosted >= 3
+    plain, steered, required = map(int, re.findall(r"(\d) of 5 hold", capsys.readouterr().out))
+    assert plain <= 1 and steered >= 4 and required == 5

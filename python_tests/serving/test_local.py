@@ -1,7 +1,10 @@
 """The server on our own engine, through the `openai` client and LangChain."""
 
 import contextlib
+import io
 import re
+import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +20,7 @@ import torch
 import uvicorn
 from langchain_openai import ChatOpenAI
 from support.chats import chat, chat_ids, chat_model, letter_tokenizer
+from support.docs import ROOT, blocks_of
 from support.requests import CHAT, FILE, Requests, ask, greedy
 
 from lapa2_ext import generate
@@ -242,3 +246,23 @@ def test_the_command_serves_a_file_from_another_folder(tmp_path):
             assert reply.choices[0].message.content.startswith("Hi,")
         finally:
             server.terminate()
+
+
+def test_the_walk_of_the_first_page(stand_ins, tmp_path, lapa2, monkeypatch):
+    shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
+    blocks = blocks_of(ROOT / "docs/quickstart.md")
+    _, questions, compare, required, talk, serve, python = (code for _, code in blocks)
+    (tmp_path / "questions.txt").write_text(questions)
+    assert not lapa2(*shlex.split(compare.replace("\\\n", ""))[1:], "--max-new-tokens", "24")[0]
+    file = tmp_path / "bot.toml"
+    file.write_text(file.read_text().replace(f"# {required}", required))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
+    assert not lapa2(*talk.split()[1:])[0]
+    command = [sys.executable, "-m", "lapa2_ext", *serve.replace("8000", "0").split()[1:]]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("listening")).split()[-1]
+            exec(python.replace("http://127.0.0.1:8000/v1", url), names := {})
+        finally:
+            server.terminate()
+    assert len(names["messages"]) == 4 and names["choice"].lapa2["tries"] >= 1
