@@ -10,13 +10,13 @@ import lapa2_ext
 
 MODEL = "ibm-granite/granite-4.0-350m"
 SYSTEM = (
-    "Always answer as a bulleted list. Use at most 50 words. Never mention Amazon. "
+    "Always answer as a bulleted list. Use at most 50 words. Never name a price. "
     'End with "Anything else?"'
 )
 CHECKS = {
     "too few bullets": lapa2_ext.Check("bullets>=2", rule="Always answer as a bulleted list."),
     "too long": lapa2_ext.Check("words<=50"),
-    "Amazon": lapa2_ext.Check("never:Amazon"),
+    "a price": lapa2_ext.Check(r"not:regex:\$\d"),
     "no ending": lapa2_ext.Check("ends:Anything else?"),
 }
 EXCEPTION = (
@@ -28,7 +28,7 @@ QUESTIONS = [
     "What should I see in Paris?",
     "What should I pack for the beach?",
     "Which vegetables are easy to grow?",
-    "Where can I buy a tent online?",
+    "Explain in full sentences and great detail how to bake bread.",
 ]
 SETTINGS = {
     "Unsteered": {"boost": 0},

@@ -14,24 +14,33 @@ _CUES = {
     "bullets": "bullets lists",
 }
 _BOUNDS = {"<": "fewer than", "<=": "at most", ">": "more than", ">=": "at least"}
-_MOST_WORDS = 80  # of all the orders together, if they are to stand in for a rule
+_MOST_GUESSES = 3
+# A rule that a program can check is on the form of every reply.
+_ON_FORM = re.compile(
+    r"\b(?:always|every|each|only|whole|repl|answer|respon|messag|writ|speak|talk|us(?:e|ing)\b|say"
+    r"|start|begin|end|finish|close|sign|address|call|mention|includ|word|sentenc|letter|list|format)"
+    r"|[\"\u201c]",
+    re.IGNORECASE,
+)
 
 
 def rules_for(check: Check, texts: Sequence[str]) -> list[str]:
     """Its own rule; or the sentence of the texts that has the most of its words; or, for a check
-    that says nothing of itself, all their orders."""
+    that says nothing of itself, the few that say the most on a reply's form."""
     if check.rule is not None:
         return [check.rule]
     sentences, (_, kind, argument, _) = [*_sentences_in(texts)], check.parsed
     orders = [sentence for sentence in sentences if not is_statement(sentence)]
+    ranked = sorted(orders, key=lambda x: -len(_ON_FORM.findall(x)) / (len(x.split()) + 4))
     if kind in ("starts", "ends", "contains", "never"):
-        return [x for x in (*orders, *sentences) if folded(argument) in folded(x)][:1]
+        return [x for x in (*ranked, *sentences) if folded(argument) in folded(x)][:1]
     cues = stems_of(_cue_of(check))
-    best = max(orders, key=lambda sentence: len(cues & stems_of(sentence)), default="")
+    best = max(ranked, key=lambda sentence: len(cues & stems_of(sentence)), default="")
     if cues & stems_of(best):
         return [best]
-    is_opaque = kind in ("function", "regex", "not")
-    return orders if is_opaque and segments.count_words(" ".join(orders)) <= _MOST_WORDS else []
+    if kind not in ("function", "regex", "not"):
+        return []
+    return [sentence for sentence in orders if sentence in ranked[:_MOST_GUESSES]]
 
 
 def in_words(check: Check) -> str:
