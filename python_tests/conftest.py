@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lapa2_ext.cli.main import main
 from lapa2_ext.ops import kernels
 
+pytest.register_assert_rewrite("support.requests")
+
 ROOT = Path(__file__).parent.parent
 collect_ignore = [] if find_spec("vllm") else ["serving/live"]  # `make test-vllm` runs these
 

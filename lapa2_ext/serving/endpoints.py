@@ -68,7 +68,7 @@ class Endpoints:
     ) -> Any:
         route = functools.partial(_answer, stock, steer, raw_request=raw_request)
         try:
-            await asyncio.to_thread(self._apply_defaults, request)
+            await asyncio.to_thread(self._apply_defaults, request, await raw_request.json())
             if not (request.lapa2 or {}).get("require"):
                 return await route(request)
             steering = await asyncio.to_thread(self._steerer.parsed, request.lapa2)
@@ -80,9 +80,10 @@ class Endpoints:
             cause = self._defaults.without_secrets(str(error))
             raise VLLMValidationError(cause, parameter=plugin.NAME) from None
 
-    def _apply_defaults(self, request: Any) -> None:
+    def _apply_defaults(self, request: Any, body: dict[str, Any]) -> None:
+        """Only the body tells which fields the client has set, since vLLM fills some in."""
         _systems_in(getattr(request, "messages", []))
-        fields = {name: getattr(request, name) for name in request.model_fields_set}
+        fields = {name: getattr(request, name, None) for name, x in body.items() if x is not None}
         for name, value in self._defaults.changes(fields).items():
             setattr(request, name, value)
 

@@ -53,15 +53,19 @@ def client():
         yield client
 
 
-class TestRequests(Requests):
-    @pytest.fixture
-    def plain(self):
-        return MODEL, TOKENIZER, {}
+@pytest.fixture
+def plain():
+    return MODEL, TOKENIZER, {}
 
-    @pytest.fixture(scope="class")
-    def bot(self):
-        with serving(tomllib.loads(FILE)) as client:
-            yield client
+
+@pytest.fixture(scope="module")
+def bot():
+    with serving(tomllib.loads(FILE)) as client:
+        yield client
+
+
+class TestRequests(Requests):
+    pass
 
 
 def passes_of(model):

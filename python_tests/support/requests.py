@@ -108,7 +108,7 @@ class Requests:
         assert own.usage.prompt_tokens == given.usage.prompt_tokens > len(SYSTEM)
         texts = [x.choices[0].message.content for x in (own, ask(bot), ask(bot, {"boost": 0}))]
         texts.append(bot.completions.create(model="tiny", prompt="So").choices[0].text)
-        assert all(text.startswith("Hi,") and len(text) <= 10 for text in texts)
+        assert [(text[:3], text[10:]) for text in texts] == [("Hi,", "")] * 4
 
     def test_a_client_adds_to_the_checks_and_takes_nothing_away(self, bot):
         settings = {"require": ["contains:zebra", "ends:q"], "never": [], "tries": 1}

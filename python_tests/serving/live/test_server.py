@@ -136,16 +136,20 @@ def test_tools_and_content_in_parts(client, served):
     check(client, served, Case({"spans": [{"message": -1}], "alpha": 2}, [span]), messages, prompt)
 
 
-class TestRequests(Requests):
-    @pytest.fixture
-    def plain(self, served):
-        return served.model, TOKENIZER, {"heads": served.heads}
+@pytest.fixture
+def plain(served):
+    return served.model, TOKENIZER, {"heads": served.heads}
 
-    @pytest.fixture(scope="class")
-    def bot(self, served, tmp_path_factory):
-        (file := tmp_path_factory.mktemp("bot") / "bot.toml").write_text(FILE)
-        with serving(served, file.with_name("log"), "--config", str(file)) as client:
-            yield client
+
+@pytest.fixture(scope="module")
+def bot(served, tmp_path_factory):
+    (file := tmp_path_factory.mktemp("bot") / "bot.toml").write_text(FILE)
+    with serving(served, file.with_name("log"), "--config", str(file)) as client:
+        yield client
+
+
+class TestRequests(Requests):
+    pass
 
 
 def test_require_takes_no_logprobs(client):
