@@ -26,7 +26,7 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import lapa2_ext
-from lapa2_ext.hf import models
+from lapa2_ext.hf import models, support
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 PROMPTS = [[1, 15, 9, 17, 42, 30, 14, 8, 27, 19, 33, 41], [1, 15, 9, 17, 45, 11, 38]]
@@ -100,6 +100,19 @@ def check_the_default(model: Any) -> None:
     require_close("the default in generate", found[0], expected)
 
 
+def check_sharing(model: Any) -> None:
+    """Rows that share blocks of the engine's cache get what they get alone, also with guidance."""
+    words = tokenizer()
+    texts = [words.decode([*range(10, 46), *range(50, 50 + count)]) for count in (1, 4)]
+
+    def scores(*own: str) -> Tensor:
+        settings = {"prefix": words.decode([5, 6]), "alpha": ALPHA, "guidance": 1}
+        return scores_of(lambda **x: lapa2_ext.generate(model, words, own, **settings, **x))
+
+    if not (support.unsupported_reason(model) or support.unsupported_length(model, 48)):
+        require_close("a shared prefix", scores(*texts), torch.cat([*map(scores, texts)]))
+
+
 def check(model: Any, plain: Tensor) -> None:
     def steered(**settings: Any) -> Tensor:
         with lapa2_ext.steer(
@@ -116,6 +129,7 @@ def check(model: Any, plain: Tensor) -> None:
         raise Wrong("the oracle cannot tell biased from unbiased")
     require_close("steer", steered(alpha=ALPHA), expected[0])
     check_the_default(model)
+    check_sharing(model)
 
     words = tokenizer()
     texts = [words.decode(prompt[SPAN.stop :]) for prompt in PROMPTS]

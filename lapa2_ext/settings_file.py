@@ -12,9 +12,8 @@ import tomli_w
 from lapa2_ext.checks.texts import nearest
 from lapa2_ext.control import methods, values
 from lapa2_ext.control.steering import IN_JSON, Steering
-from lapa2_ext.records.columns import Columns
 from lapa2_ext.records.outputs import write_whole
-from lapa2_ext.records.reader import Records
+from lapa2_ext.records.reader import messages_in
 from lapa2_ext.records.source import Source, blaming
 
 FORMAT_VERSION = 1
@@ -84,9 +83,10 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError(
                 f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}"
             )
+        if not given:
+            raise ValueError("it holds no setting")
         if isinstance(examples := given.get("examples"), str):
-            rows = Records(_beside(path, examples), Columns({"role": "role"}, ["content"]), None)
-            given["examples"] = [row.fields for row in rows]
+            given["examples"] = messages_in(_beside(path, examples))
         settings = _checked(given)
     if "heads" in settings:
         settings["heads"] = str(_beside(path, settings["heads"]))

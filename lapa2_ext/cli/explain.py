@@ -10,7 +10,7 @@ from typer import Context, Option
 from lapa2_ext.cli import config, flags, inputs
 from lapa2_ext.jobs.method_flags import MethodFlags
 from lapa2_ext.records.columns import MissingColumnError
-from lapa2_ext.records.reader import Format
+from lapa2_ext.records.reader import Format, messages_in
 from lapa2_ext.records.source import Record, Source, blaming
 
 
@@ -106,7 +106,7 @@ def _record(
         cause = error.__cause__
         if not (file and isinstance(cause, MissingColumnError) and "role" in cause.present):
             raise
-        return Record({"messages": inputs.messages_in(file, form, encoding)}, file.name)
+        return Record({"messages": messages_in(file, form, encoding)}, file.name)
     if (row or 1) > len(records):
         raise ValueError(f"there is no row {row}: the input has {len(records)}")
     if row is None and len(records) > 1:

@@ -12,7 +12,7 @@ from lapa2_ext.control.messages import checked_examples
 from lapa2_ext.jobs import processes
 from lapa2_ext.records.columns import ROW_SETTINGS, Columns, plain
 from lapa2_ext.records.outputs import FIGURES, Input, SavedAs, require_writable
-from lapa2_ext.records.reader import Format, Records
+from lapa2_ext.records.reader import Format, Records, messages_in
 from lapa2_ext.records.source import STANDARD_INPUT, Record, Source, blaming
 
 if TYPE_CHECKING:
@@ -62,14 +62,6 @@ def prompt_records(
     if prompts and path is None:
         return [Record({"prompt": prompt}, place="") for prompt in prompts]
     raise ValueError("give either --prompt or --input")
-
-
-def messages_in(
-    file: Path | Source, form: Format | None = None, encoding: str | None = None
-) -> list[dict[str, Any]]:
-    """From a file whose rows are one chat's messages."""
-    rows = read(file, Columns({"role": "role"}, ["content"]), form, encoding)
-    return [row.fields for row in rows]
 
 
 def examples_in(path: Path | None, encoding: str | None = None) -> tuple[dict[str, Any], ...]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from lapa2_ext.records import json_records, tables
 from lapa2_ext.records.columns import Columns
@@ -97,3 +98,11 @@ def _only_column(columns: Columns) -> str:
     if others:
         raise ValueError(f"plain text has no {others[0]!r} column; give CSV or JSON")
     return name
+
+
+def messages_in(
+    file: Path | Source, form: Format | None = None, encoding: str | None = None
+) -> list[dict[str, Any]]:
+    """From a file whose rows are one chat's messages. A role may be typed in any case."""
+    rows = Records(file, Columns({"role": "role"}, ["content"]), form, False, encoding)
+    return [row.fields | {"role": str(row.fields["role"]).strip().lower()} for row in rows]

@@ -29,7 +29,7 @@ def file(tmp_path):
     """In a folder that is not the current one."""
     for part in (MODEL, TOKENIZER):
         part.save_pretrained(tmp_path / "bot/model")
-    (tmp_path / "bot/turns.csv").write_text("role,content\nuser,x?\nassistant,y!\n")
+    (tmp_path / "bot/turns.csv").write_text("role,content\nUser ,x?\nassistant,y!\n")
     (path := tmp_path / "bot/bot.toml").write_text(FILE)
     return path
 
@@ -94,6 +94,7 @@ def test_a_method_is_data(lapa2, file):
         ('max_new_tokens = "9"', "must be a whole number"),
         ("boost = [1, 2]", "finite number"),
         ("system = “Hi”", "not valid TOML.*line 1"),
+        ("", "no setting"),
         ("format_version = 2", "this release reads 1"),
         ('custom_generate = "some/repo"', "no setting"),
         ('chat_template_kwargs = { chat_template = "{{ 1 }}" }', "without a chat_template"),
