@@ -14,6 +14,7 @@ from lapa2_ext.checks.texts import folded
 _IS_FINISHED = regex.compile(r"\p{Sentence_Terminal}[^\w\s]*(?:\s+[^\w\s]+)?\Z")
 _IS_A_MARK = regex.compile(r"\p{Sentence_Terminal}+")
 _JSON_PART = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{},]')
+_FENCE = re.compile(r"\A`+\w*")
 _CLOSERS = {"[": "]", "{": "}"}
 
 
@@ -42,10 +43,18 @@ class Mender:
     def must_restart(self, text: str, is_whole: bool) -> bool:
         """Whether this reply, or this beginning of one, has a wrong opening or is no JSON."""
         if self.json is not None:
-            return not self.json(text) if is_whole else text.lstrip()[:1] not in ("", *_CLOSERS)
+            text = _without_fence(text)
+            return not self.json(text) if is_whole else text[:1] not in ("", *_CLOSERS)
         if self._start is None:
             return False
         return not (self._start(text) if is_whole else could_start(self.opening, text))
+
+    def restart_of(self, text: str) -> str:
+        """What a reply that must restart begins with. A model that did not want JSON would close an
+        array at once, while a key makes it say something."""
+        if self.json is None:
+            return self.opening
+        return "[" if _without_fence(text).startswith("[") else '{"'
 
     def has_banned(self, text: str) -> bool:
         return not all(check(text) for check in self.bans)
@@ -67,6 +76,7 @@ class Mender:
             fits: whether a text is within the limit on tokens.
             shortened: beginnings of the text that the model would end with a full stop, best first.
         """
+        text = text if self.json is None or self.json(text) else _without_fence(text)
         if self.json is not None and is_cut and not self.json(text):
             return next(filter(fits, map(self._in_case, _closed_json(text))), None)
         cased = self._in_case(text)
@@ -134,6 +144,11 @@ def _whole_sentences(text: str) -> Iterator[str]:
         announces = not in_list and segments.LIST_MARK.match(rest.lstrip())
         if is_whole and has_words and not announces and kept.count("```") % 2 == 0:
             yield kept
+
+
+def _without_fence(text: str) -> str:
+    """Markdown's, around a block of code."""
+    return _FENCE.sub("", text.strip()).rstrip("`").strip()
 
 
 def _closed_json(text: str) -> Iterator[str]:

@@ -82,7 +82,7 @@ class CheckedReply:
             return draft, watch
         ids, first = draft.token_ids, self._answer_start(draft)
         if restarts:
-            kept = ids[:first] + self._encode(mender.opening)
+            kept = ids[:first] + self._encode(mender.restart_of(draft.answer))
         else:
             ends = range(first + 1, len(ids) + 1)
             kept = ids[

@@ -120,7 +120,7 @@ class CheckedRequest:
         ]
         if mender.json is not None:
             changes["structured_outputs"] = StructuredOutputsParams(
-                json={"type": ["object", "array"]}
+                json={"type": "array" if mender.restart_of(answer) == "[" else "object"}
             )
         if not (restarts and mender.opening) or getattr(
             self._request, "continue_final_message", False

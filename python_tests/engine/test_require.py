@@ -70,6 +70,8 @@ def reply_to(require, *texts, prompt=CHAT, reminded=None, **options):
         ("never:like", [ANSWER, "Ferns love shade."], None),
         ("never:fern", [ANSWER], ANSWER),
         ("json", [ANSWER, '{"shade": true}'], '{"shade": true}'),
+        ("json", [ANSWER, "[]", '{"shade": true}'], '{"shade": true}'),
+        ("json", ['```json\n["ferns"]\n```'], '["ferns"]'),
         ("starts:So", ["<think>Hm.</think>Ferns do.", "<think>Hm.</think>So, ferns do."], 1),
         ("never:Hm", ["<think>Hm.</think>Ferns do."], 0),
     ],
