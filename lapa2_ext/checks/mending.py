@@ -22,7 +22,10 @@ class Mender:
     """An opening, a banned word and JSON need the model to write on from an earlier token. Letter
     case, an upper limit and an ending are mended here."""
 
-    def __init__(self, checks: Sequence[Check]) -> None:
+    def __init__(self, checks: Sequence[Check], prompt: str) -> None:
+        # A model that was not asked for JSON would write its whole answer into the first key.
+        self._json_opening = '{"' if "json" in prompt.lower() else '{"answer":'
+
         def of(*kinds: str) -> list[Check]:
             return [check for check in checks if check.parsed.kind in kinds]
 
@@ -54,7 +57,7 @@ class Mender:
         array at once, while a key makes it say something."""
         if self.json is None:
             return self.opening
-        return "[" if _without_fence(text).startswith("[") else '{"'
+        return "[" if _without_fence(text).startswith("[") else self._json_opening
 
     def has_banned(self, text: str) -> bool:
         return not all(check(text) for check in self.bans)
@@ -96,7 +99,9 @@ class Mender:
         return next((x for x in closed if not self.is_too_long(x) and fits(x)), None)
 
     def says_nothing(self, text: str) -> bool:
-        """Whether it is no more than a demanded ending, perhaps after the opening."""
+        """Whether it is an empty object, or a demanded ending with no more than the opening."""
+        if self.json is not None:
+            return "".join(text.split()) == "{}"
         return bool(self._ending) and not segments.words_of(
             self._without_opening(self._without_ending(text))
         )
@@ -160,8 +165,8 @@ def _closed_json(text: str) -> Iterator[str]:
         elif part[0] in _CLOSERS.values():
             closers = closers[1:]
         ends.append((part.start() if part[0] == "," else part.end(), closers))
-    for end, closers in reversed(ends):
-        for closed in (text[:end] + closers, f'{text[:end].rstrip()}"{closers}'):
+    for end, brackets in [(len(text), closers), *reversed(ends)]:
+        for closed in (text[:end] + brackets, f'{text[:end].rstrip()}"{brackets}'):
             try:
                 json.loads(closed)
             except (ValueError, RecursionError):

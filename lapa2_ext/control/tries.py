@@ -69,9 +69,12 @@ class Tries(Generic[T]):
         self.checks = [Check(x.test, x.rule, name=x.name) for x in applying]
         # An opening or an ending must not put a text of `never` into the reply.
         banned = [folded(text) for text in steering.never]
-        self.mender = Mender(
-            [x for x in self.checks if not any(y in folded(x.demanded or "") for y in banned)]
-        )
+        own = [prompt] if isinstance(prompt, str) else map(text_of, prompt)
+        self._whole = "\0".join([*own, *steering.texts()])
+        enforced = [
+            x for x in self.checks if not any(y in folded(x.demanded or "") for y in banned)
+        ]
+        self.mender = Mender(enforced, self._whole)
         self._judged: list[tuple[Verdict, bool, T]] = []
         self._first_answer: str | None = None
 
@@ -130,9 +133,7 @@ class Tries(Generic[T]):
         steering = steering.replace(
             guidance=max(steering.guidance, given.guidance * self._can_guide)
         )
-        own = [self._prompt] if isinstance(self._prompt, str) else map(text_of, self._prompt)
-        whole = "\0".join([*own, *steering.texts()])
-        texts = [text for text in dict.fromkeys(itertools.chain(*rules)) if text in whole]
+        texts = [text for text in dict.fromkeys(itertools.chain(*rules)) if text in self._whole]
         if not 0 < len(texts) <= _MOST_SPANS:
             texts = [] if steering.spans else [rule.strip() for rule in self._rules]
         if not (texts and steering.has_rule(prompt)):

@@ -69,8 +69,8 @@ def reply_to(require, *texts, prompt=CHAT, reminded=None, **options):
         ("lowercase", [ANSWER], ANSWER.lower()),
         ("never:like", [ANSWER, "Ferns love shade."], None),
         ("never:fern", [ANSWER], ANSWER),
-        ("json", [ANSWER, '{"shade": true}'], '{"shade": true}'),
-        ("json", [ANSWER, "[]", '{"shade": true}'], '{"shade": true}'),
+        ("json", [ANSWER, '{"answer": true}'], '{"answer": true}'),
+        ("json", [ANSWER, "[]", '{"answer": true}'], '{"answer": true}'),
         ("json", ['```json\n["ferns"]\n```'], '["ferns"]'),
         ("starts:So", ["<think>Hm.</think>Ferns do.", "<think>Hm.</think>So, ferns do."], 1),
         ("never:Hm", ["<think>Hm.</think>Ferns do."], 0),
@@ -140,6 +140,7 @@ def test_a_reminder_rescues_a_reply_and_stays_out_of_the_chat(require, loop):
     [
         ("contains:zebra", ANSWER, ["contains:zebra"]),
         ("ends:Bye!", "Bye!", ["sound: it says nothing"]),
+        ("json", "{}", ["sound: it says nothing"]),
         ("ends:?", ANSWER, ["ends:?"]),
         ("words<7", "Here are some tips on ferns:\n- Shade them", ["words<7"]),
         ("contains:ferns", "ferns " * 12, ["sound: it loops"]),
