@@ -57,7 +57,7 @@ class Mender:
         array at once, while a key makes it say something."""
         if self.json is None:
             return self.opening
-        return "[" if _without_fence(text).startswith("[") else self._json_opening
+        return {"[": "[", "{": '{"'}.get(_without_fence(text)[:1], self._json_opening)
 
     def has_banned(self, text: str) -> bool:
         return not all(check(text) for check in self.bans)

@@ -73,7 +73,8 @@ class CheckedReply:
         mender, watch = self._mender, Watch(self._mender, self._answer_of, stops_long)
         # With tools, the first words may turn out to be a call.
         draft = yield from self._pass(None if self._tools else watch, [])
-        restarts = mender.must_restart(draft.answer, is_whole=not watch.has_stopped)
+        is_whole = draft.finish_reason == "stop" and not watch.has_stopped
+        restarts = mender.must_restart(draft.answer, is_whole)
         if (
             self._is_call(draft)
             or not draft.answer.strip()
