@@ -15,7 +15,7 @@ import lapa2_ext
 
 SYSTEM = "You are a helpful assistant. Answer in a friendly tone."
 QUESTIONS, NEW_TOKENS = 48, 128
-TURNS, REPLY_TOKENS, CHATS = 20, 64, 3
+TURNS, REPLY_TOKENS, CHATS = 20, 64, 2
 
 
 def job(model: Any, tokenizer: Any, questions: list[str], tokens: int) -> dict[str, float]:
@@ -28,7 +28,7 @@ def job(model: Any, tokenizer: Any, questions: list[str], tokens: int) -> dict[s
         padding.append(int((mask[:, -ids.shape[1] :] == 0).sum()))
 
     results: list[lapa2_ext.Result] = []
-    options = {"system": SYSTEM, "do_sample": False, "max_new_tokens": tokens}
+    options = {"chat": True, "do_sample": False, "max_new_tokens": tokens}
     lapa2_ext.generate(model, tokenizer, questions[:2], **options | {"max_new_tokens": 2})
     with model.register_forward_pre_hook(count, with_kwargs=True):
         seconds = harness.seconds(

@@ -181,7 +181,13 @@ def one_at_a_time(options: argparse.Namespace) -> dict[str, Data]:
     found: dict[str, Data] = {method: {} for method in options.methods}
     for name in ("clean", "drift"):
         chats = [*SCENES[name].chats(rule_cases.load(options.part))]
-        chats = chats[:1] if options.quick else some_of(chats, 6) if name == "drift" else chats
+        chats = (
+            chats[:1]
+            if options.quick
+            else some_of(chats, 6)[::2]
+            if name == "drift"
+            else chats[::2]
+        )
         seconds = collections.Counter[str]()
         for chat, method in itertools.product(chats, found):
             short = chat._replace(turns=chat.turns[:2])

@@ -192,7 +192,7 @@ class _Prefill(_Pass):
         inside = span_members(x.spans[:, : bias.shape[3]], self.k.shape[2])
         if x.gains is not None and x.layers.include(self.layer):
             span_q = SpanQuery.of(x.span_q_of(self.layer, self.q), x.gains.is_shifted, inside)
-            gains = prefill.Gains(x.gains.gain, span_q)
+            gains = prefill.Gains(x.gains.gain, span_q, not (x.has_bias or x.loops or x.recorder))
         q, k, v = self.q, self.k, self.v
         return prefill.prefill_attention(
             q, k, v, inside, bias, self.mask, self.options, gains=gains

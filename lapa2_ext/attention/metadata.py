@@ -72,8 +72,8 @@ class AttentionMetadata:
         return self.layers.include(layer) and any(x.schedule.acts_at(*place) for x in self.loops)
 
     def biases(self, layer: int | None) -> bool:
-        has_bias = self.has_bias and self.layers.include(layer)
-        return has_bias or self.recorder is not None or self.closes_loop(layer)
+        is_steered = (self.has_bias or self.gains is not None) and self.layers.include(layer)
+        return is_steered or self.recorder is not None or self.closes_loop(layer)
 
     def bias_of(self, layer: int | None, v: Tensor) -> Tensor:
         """[rows, heads or 1, queries, n], before any closed loop. `v` is the layer's values."""

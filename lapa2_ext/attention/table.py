@@ -153,7 +153,7 @@ class SpanTable:
             loops=loops,
             layers=self.layers,
             separable=self.separable,
-            has_bias=has_bias or gained > 0,
+            has_bias=has_bias,
             decoding=decoding,
             floors=own.get("floors"),
             heads=heads,

@@ -101,7 +101,8 @@ class GenerateCall:
         context, end = self._last
         context.trace.require_used(self._name, self._table)
         keys = min(keys for _, keys in context.trace.keys)
-        is_biased = context.metadata.has_bias or context.metadata.loops or self.is_guided
+        metadata = context.metadata
+        is_biased = metadata.has_bias or metadata.gains or metadata.loops or self.is_guided
         if is_biased and keys < min(end, self._narrowest or end):
             raise RuntimeError(
                 f"the cache holds {keys} of {end} tokens, so the span cannot be located in it; "

@@ -53,6 +53,7 @@ class Gains(NamedTuple):
 
     gain: Tensor  # [rows, heads or 1, last queries, n]
     span_q: SpanQuery | None
+    is_alone: bool = False  # no query has a bias, and no share is wanted
 
     def of_block(self, rows: slice, queries: slice, keys: slice) -> "Gains":
         x = self.span_q
@@ -120,16 +121,18 @@ def _with_gains(
     )
     if not first:
         return last
+    spans = 0 if gains.is_alone else inside.shape[1]  # each costs a copy of the keys and values
     earlier = prefill_attention(
         q[:, :, :first],
         k,
         v,
-        inside,
-        bias[:, :, :first],
+        inside[:, :spans],
+        bias[:, :, :first, :spans],
         None if mask is None else mask.of_queries(0, first),
         options,
     )
-    out, share = (torch.cat(pair, dim=2) for pair in zip(earlier[:2], last[:2], strict=True))
+    out = torch.cat([earlier.out, last.out], dim=2)
+    share = torch.cat([earlier.share, last.share[..., :spans]], dim=2)
     if earlier.weights is None or last.weights is None:
         return Attended(out, share)
     return Attended(out, share, torch.cat([earlier.weights, last.weights], dim=2))
@@ -239,7 +242,7 @@ def _in_blocks(
         offsets = pytorch.span_offsets(inside[r, :, j], bias[r, :, i])
         visible = block if block.dtype == torch.bool else None
         offsets = offsets + block if visible is None else offsets
-        gain, span_q = gains.of_block(r, i, j) if gains else (None, None)
+        gain, span_q = gains.of_block(r, i, j)[:2] if gains else (None, None)
         weights = pytorch.attention_weights(
             q[r, :, i], k[r, :, j], offsets, visible, *options[:3], span_q
         )

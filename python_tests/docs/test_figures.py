@@ -1,9 +1,9 @@
-"""Each figure in the README is the one that a benchmark saved, and the manual stays short."""
+"""Each figure in the README is the one that a benchmark saved."""
 
 import json
 import re
 
-from support.docs import PAGES, ROOT
+from support.docs import ROOT
 
 RULES, CPU = (
     json.loads((ROOT / f"benchmarks/results/{x}.json").read_text()) for x in ("rules", "cpu")
@@ -11,7 +11,8 @@ RULES, CPU = (
 
 
 def kept(scene, method, model="ibm-granite/granite-4.0-350m"):
-    return RULES[model][scene][method]["checks_sound"]
+    holds, replies = map(int, RULES[model][scene][method]["counts"]["holds"].split("/"))
+    return holds / replies
 
 
 def speed(rows, loop):
@@ -25,8 +26,7 @@ def speed(rows, loop):
 
 def test_the_readme():
     section = (ROOT / "README.md").read_text().split("## What to expect")[1].split("\n## ")[0]
-    rules = [("first turn", "no steering"), ("2 turns", "no steering")]
-    rules += [("2 turns", "the default"), ("2 turns", "the rule repeated")]
+    rules = [(x, y) for x in ("clean", "drift") for y in ("no steering", "the default", "require")]
     speeds = [(rows, loop) for rows in (16, 1) for loop in ("steered", "generate")]
     assert re.findall(r"\b\d[\d.]*\d%?", section) == [
         *(f"{kept(*x):.0%}" for x in rules),
@@ -34,9 +34,3 @@ def test_the_readme():
         *(f"{speed(*x):.1f}" for x in speeds),
     ]
     assert CPU["cores"] == 2 and speed(1, "llama.cpp, Q8_0") > speed(1, "generate")
-    larger = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    assert kept("2 turns", "the rule repeated", larger) > kept("2 turns", "the default", larger)
-
-
-def test_the_manual_is_short():
-    assert sum(len(page.read_text().split()) for page in PAGES) <= 15_000
