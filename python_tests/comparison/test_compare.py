@@ -46,7 +46,7 @@ def cells(out, setting):
         (lambda _, steering: steering.guidance == 1, "Recommended: --guidance 1\n"),
         (lambda _, steering: steering.boost, "Recommended: --boost 1\n"),
         (lambda asked, _: RULE in asked, "helps here.\nRepeating the rule after the question"),
-        (lambda *_: False, "helps here.\nTo try next:\n- Run `lapa2 explain`"),
+        (lambda *_: False, "(in Python, require=).\nTo try next:\n- Run `lapa2 explain`"),
         (lambda *_: True, "already hold in every reply.\nRules fail after turns"),
     ],
 )

@@ -8,7 +8,7 @@ import vllm
 from support import rules
 from support.chats import NAMES, chat
 from support.docs import ROOT, blocks_of
-from support.serving import CASES, CHAT, PLAIN, PROMPT, TOKENIZER, Served, default, place
+from support.serving import CASES, CHAT, PLAIN, PROMPT, TOKENIZER, Served, default
 
 from lapa2_ext import RuleGain, generate
 from lapa2_ext.serving import LLM, biases, payload, scheduler
@@ -94,7 +94,7 @@ def test_earlier_turns_stay_cache_hits_under_the_default(llm, served):
     llm.reset_prefix_cache()
     run(llm, served, [PLAIN], tokens=2)
     (output,) = run(llm, served, [CASES[-1]], tokens=2)
-    assert output.num_cached_tokens == place("G", "H")[0] // 16 * 16
+    assert output.num_cached_tokens == (len(PROMPT) - 3) // 16 * 16  # up to the opening
 
 
 def guards_agree_with_generate(llm, served):
@@ -142,7 +142,7 @@ def test_bad_settings_raise_and_leave_the_engine_whole(llm, served, extra_args, 
 
 
 def test_a_prompt_with_no_spans_of_its_own_fails_alone(llm, served):
-    nothing = payload.Payload(biases.rows_of([], 1), [], [])
+    nothing = payload.Payload(biases.rows_of([], 1), [], [], 0)
     forged = {payload.KEY: payload.encode({"one": nothing, "other": nothing})}
     prompt, params = {"prompt_token_ids": PROMPT}, vllm.SamplingParams(extra_args=forged)
     (reply,) = llm.generate(prompt, params)[0].outputs

@@ -266,7 +266,7 @@ def test_a_message_that_the_template_drops_is_named(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_route_takes_the_internal_spans_from_a_client(client, served, stream):
-    own = payload.Payload(biases.rows_of(FORGED, 0), [], [])
+    own = payload.Payload(biases.rows_of(FORGED, 0), [], [], 0)
     forged = {payload.KEY: payload.encode({"": own}).decode()}
     common = {"model": "tiny", "stream": stream, "max_tokens": 1, "vllm_xargs": forged}
     sampling = {"max_tokens": 1, "extra_args": forged}
