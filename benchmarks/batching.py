@@ -60,7 +60,7 @@ def chat(model: Any, tokenizer: Any, questions: list[str], tokens: int) -> dict[
     early, late, steps = [], [], []
     for first in range(CHATS):
         talk = lapa2_ext.Chat(model, tokenizer, system=SYSTEM, do_sample=False)
-        own, watches = questions[first : first + TURNS - 1], []
+        own, watches = [questions[(first + i) % len(questions)] for i in range(TURNS - 1)], []
         for question in (*own, own[1]):
             watches.append(Stopwatch())
             talk.send(question, min_new_tokens=tokens, max_new_tokens=tokens, streamer=watches[-1])

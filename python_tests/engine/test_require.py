@@ -194,7 +194,8 @@ def test_a_seed_fixes_the_tries_at_any_batch_size_and_a_prompt_is_read_once():
     alone = generate(model, TOKENIZER, chats, require=require, batch_size=1, **options)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, x: read.append(x[0].shape[1]))
     assert generate(model, TOKENIZER, chats, require=require, **options) == alone
-    assert len({reply.tries for reply in alone}) > 2 and sum(width > 150 for width in read) == 1
+    assert len({reply.tries for reply in alone}) > 2
+    assert sum(width > len(RULES * 3) for width in read) == 1  # later passes read only reminders
     for ours, theirs in zip(alone, plain, strict=True):
         assert (ours == theirs) == (ours.tries == 1)
         assert ours is alone[-1] or has_digits(ours.text) != bool(ours.failed)
