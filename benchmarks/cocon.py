@@ -137,10 +137,12 @@ class Study:
                 self.model, self.tokenizer, prompts, seed=0, batch_size=BATCH, **options
             )
         else:
-            engine = ContentEngine(self.model, self.tokenizer, options, self.block)
+            engine = ContentEngine(
+                self.model, self.tokenizer, self.block, batch_size=BATCH, **options
+            )
             own = {"taus": (tau,), "content_schedule": LengthAware(alpha)}
             steerings = [ContentSteering(contents=(x["content"],), **own) for x in rows]
-            results = engine.run_all([x["prompt"] for x in rows], steerings, BATCH, seed=0)
+            results = engine.run_all([x["prompt"] for x in rows], steerings, seed=0)
         model = {"model": self.block.origin.name}
         return [row | vars(x) | model for row, x in zip(rows, results, strict=True)]
 
