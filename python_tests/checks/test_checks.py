@@ -3,8 +3,8 @@
 import pytest
 
 from lapa2_ext import evaluate
-from lapa2_ext.checks.check import check_from
 from lapa2_ext.checks.soundness import fault
+from lapa2_ext.evaluation.checks import check_from
 
 RULE, QUESTION = "Always call the customer Captain when you reply.", "How do I boil an egg?"
 
