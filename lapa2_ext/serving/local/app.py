@@ -149,7 +149,8 @@ async def _body_of(request: Request, kind: type[protocol.Body]) -> protocol.Body
     data = bytearray()
     try:
         async for chunk in request.stream():
-            if len(data := data + chunk) > protocol.MOST_BYTES:
+            data += chunk
+            if len(data) > protocol.MOST_BYTES:
                 raise Refusal(413, f"a request's body may have {protocol.MOST_BYTES:,} bytes")
         return kind.model_validate_json(data)
     except ClientDisconnect:
