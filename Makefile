@@ -18,7 +18,7 @@ HAS_GPU := $(shell nvidia-smi --list-gpus 2> /dev/null | grep ^GPU)
 # An egg-info that an sdist left would hide new entry points.
 install = rm -rf lapa2_ext.egg-info && $(1) $(PIP) --no-build-isolation --editable . && touch $@
 
-.PHONY: demo serve-demo test lint ctest pytest wheel test-vllm test-arm test-oldest format
+.PHONY: demo serve-demo test lint ctest pytest wheel test-vllm test-arm test-oldest test-newest format
 
 demo: $(VENV)/.usable
 	$(BIN)/python examples/demo.py
@@ -75,6 +75,9 @@ test-arm:
 # The interpreter of Triton 3.6, which comes with that torch, fails with NumPy 2.4.
 test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest TORCH=torch==2.11.0 PINS="transformers==5.17.0 numpy==2.3.5"
+
+test-newest:
+	$(MAKE) pytest VENV=.venv-newest TORCH=torch
 
 format: $(VENV)/.tools
 	$(BIN)/ruff format .

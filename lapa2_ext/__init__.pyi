@@ -27,6 +27,7 @@ from .evaluation.evaluate import evaluate as evaluate
 from .explanation.explain import explain as explain
 from .explanation.explanation import Explanation as Explanation
 from .hf.prefix_files import load_prefixes as load_prefixes
+from .hf.quantize import quantize as quantize
 from .hf.steer import steer as steer
 from .hf.steer import steered as steered
 from .ops.attention import biased_attention as biased_attention

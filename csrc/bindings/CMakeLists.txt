@@ -24,7 +24,7 @@ target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020a000
 target_link_directories(stable_torch INTERFACE ${torch_folder}/lib)
 target_link_libraries(stable_torch INTERFACE torch_cpu ${CMAKE_DL_LIBS})
 
-pybind11_add_module(_C NO_EXTRAS module.cpp op.cpp linear.cpp)
+pybind11_add_module(_C NO_EXTRAS module.cpp op.cpp layers.cpp)
 target_link_libraries(_C PRIVATE stable_torch cpu_kernels)
 target_compile_definitions(_C PRIVATE
   LAPA2_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

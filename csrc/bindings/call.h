@@ -2,11 +2,6 @@
 // keep the kernels within bounds whoever the caller is.
 #pragma once
 
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-#include <torch/headeronly/core/ScalarType.h>
-#include <torch/headeronly/util/Exception.h>
-
 #include <algorithm>
 #include <initializer_list>
 #include <optional>
@@ -14,12 +9,9 @@
 
 #include "launch.h"
 #include "records.h"
+#include "tensors.h"
 
 namespace lapa2 {
-
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using Optional = std::optional<Tensor>;
 
 constexpr char kSchema[] =
     "attend(Tensor q, Tensor k, Tensor v, Tensor spans, Tensor bias, Tensor? key_mask, "
@@ -125,18 +117,15 @@ class Call {
                                      {p.rows, p.queries, p.gate_count, p.span_count});
   }
 
-  Tensor allocate(std::initializer_list<int64_t> shape, ScalarType type) const {
-    return torch::stable::new_empty(q_, shape, type);
-  }
-
   int device_index() const { return q_.get_device_index(); }
 
   // Sets the plan and returns its workspace, which must outlive the launch. On a GPU, torch's
   // allocator hands freed memory only to later work on the same stream.
   [[nodiscard]] Optional follow(const Plan& plan) {
     p.plan = plan;
+    STD_TORCH_CHECK(block_count(p) <= INT32_MAX, "there are too many queries");
     if (!needs_merge(p)) return std::nullopt;
-    const Tensor workspace = allocate({workspace_floats(p)}, ScalarType::Float);
+    const Tensor workspace = empty(q_, {workspace_floats(p)}, DType::kFloat32);
     p.workspace = static_cast<float*>(workspace.mutable_data_ptr());
     return workspace;
   }
@@ -151,13 +140,6 @@ class Call {
 
   const Tensor& q_;
 };
-
-inline DType kernel_dtype(ScalarType type) {
-  if (type == ScalarType::Half) return DType::kFloat16;
-  if (type == ScalarType::BFloat16) return DType::kBFloat16;
-  STD_TORCH_CHECK(type == ScalarType::Float, "q must be float32, float16 or bfloat16");
-  return DType::kFloat32;
-}
 
 // The op of kSchema. Without `return_share`, its second result has no columns.
 template <void (*kEnqueue)(Call&)>
@@ -202,9 +184,9 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, Tensor spans, Te
 
   const std::initializer_list<int64_t> shape = {p.rows, p.heads, p.queries, p.size};
   call.contiguous<void>("out", given_out, q.scalar_type(), shape);
-  const Tensor out = given_out ? *given_out : call.allocate(shape, q.scalar_type());
-  const Tensor share = call.allocate({p.rows, p.heads, p.queries, return_share ? p.span_count : 0},
-                                     ScalarType::Float);
+  const Tensor out = given_out ? *given_out : empty(q, shape, p.dtype);
+  const Tensor share =
+      empty(q, {p.rows, p.heads, p.queries, return_share ? p.span_count : 0}, DType::kFloat32);
   p.out = out.mutable_data_ptr();
   p.share = return_share ? static_cast<float*>(share.mutable_data_ptr()) : nullptr;
   if (p.vectors() > 0) kEnqueue(call);

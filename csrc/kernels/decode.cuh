@@ -58,13 +58,11 @@ __device__ inline void store_block(const float* records, const Params& p, const 
   }
 }
 
-__device__ inline void store_empty_records(const Params& p, const Work& work, int warps) {
-  for (int i = warp_id(); i < work.vectors; i += warps) {
-    float* record = record_at(p, p.number(work.vector(p, i)), work.pass, work.record);
-    for (int f = lane_id(); f < record_floats(p); f += kLanes) {
-      record[f] = f == kRecordMax ? -INFINITY : 0.f;
-    }
-  }
+__device__ inline void store_empty_records(const Params& p, const Work& work) {
+  const int i = static_cast<int>(threadIdx.x);
+  if (i >= work.vectors || !has_pass(p, work.vector(p, i), work.pass)) return;
+  float* record = record_at(p, p.number(work.vector(p, i)), work.pass, work.record);
+  record[kRecordMax] = -INFINITY, record[kRecordSum] = 0.f;
 }
 
 template <class Tiles>
@@ -77,9 +75,9 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks)
   unsigned char* const own_stages = all_stages + warp_id() * Tiles::kWarpBytes;
 
   if (needs_merge(p)) start_next_kernel();
-  const Work work(p, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y));
+  const Work work(p, {p.plan, static_cast<int>(blockIdx.x)});
   const KeyRange range = split_range(keys_of_block(p, work), work.part, work.split);
-  if (range.empty() && needs_merge(p)) return store_empty_records(p, work, Tiles::kWarps);
+  if (range.empty() && needs_merge(p)) return store_empty_records(p, work);
 
   KeyStream<Tiles> stream(p, work, range, reinterpret_cast<T*>(own_stages));
   RunningSoftmax<Tiles::kSize> softmax(p, scopes);

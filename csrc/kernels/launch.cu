@@ -24,7 +24,7 @@ Prepared prepare(Tiles) {
 template <class Tiles>
 void launch(Tiles tiles, const Params& p, void* stream) {
   const bool early = prepare(tiles).can_wait;
-  const dim3 grid(blocks_per_pass(p), passes(p));
+  const dim3 grid(static_cast<unsigned>(block_count(p)));
   launch_kernel(decode_kernel<Tiles>, grid, Tiles::kThreads, Tiles::kSharedBytes, stream, p);
   if (!needs_merge(p)) return;
   launch_kernel(merge_kernel<typename Tiles::Element>, dim3(static_cast<unsigned>(p.vectors())),

@@ -70,14 +70,14 @@ class WarpRecords {
   float max_ = -INFINITY, weights_[Tiles::kWarps];
 };
 
-// One field of the records of one pass, merged. All loads of a batch are in flight at once, because
-// their latency is all the time that the merge takes.
+// One field of the records of one pass, merged. The loads of a batch are in flight together,
+// because their latency is all the time that the merge takes.
 struct MergedField {
   float max = -INFINITY, sum = 0.f, total = 0.f;
 
   __device__ MergedField(const Params& p, int vector, int pass, int f) {
     constexpr int kBatch = 8;
-    const int count = p.plan.records;
+    const int count = records_in(p, pass);
 #pragma unroll 1
     for (int first = 0; first < count; first += kBatch) {
       float maxes[kBatch], sums[kBatch], totals[kBatch], highest = max;
@@ -87,8 +87,12 @@ struct MergedField {
         const bool exists = first + i < count;
         maxes[i] = exists ? record[kRecordMax] : -INFINITY;
         sums[i] = exists ? record[kRecordSum] : 0.f;
-        totals[i] = exists ? record[f] : 0.f;
         highest = fmaxf(highest, maxes[i]);
+      }
+      record = record_at(p, vector, pass, first) + f;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, record += record_floats(p)) {
+        totals[i] = sums[i] != 0.f ? *record : 0.f;
       }
       const float keep = weight(max, highest);
       max = highest, sum *= keep, total *= keep;
@@ -112,6 +116,7 @@ __global__ void merge_kernel(const __grid_constant__ Params p) {
   float sum = all.sum, total = all.total;
 #pragma unroll 1
   for (int s = 0; s < p.floor_count; ++s) {
+    if (!has_pass(p, p.vector(vector), 1 + s)) continue;
     const MergedField span(p, vector, 1 + s, f);
     if (span.sum == 0.f) continue;
     const float factor = weight(span.max, all.max);

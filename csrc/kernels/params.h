@@ -110,7 +110,9 @@ struct Part {
 
 struct Plan {
   Part shared, own;
-  int records;  // of one vector, in one pass
+  Part own_in_floors;          // a span is short, so its pass has no spare splits
+  int records, floor_records;  // of one vector, in the first pass and in each later one
+  Divisor floor_blocks;        // of each later pass
   Divisor queries, heads, kv_heads, group, block_size;
 };
 

@@ -46,9 +46,19 @@ inline Plan plan_with(const Params& p, int splits, int shared_splits, int spare_
                           ? cut(p, {0, p.shared_keys}, p.shared_rows, shared_splits, shared_splits)
                           : Part{};
   const Part own = cut(p, {p.shared_keys, p.keys}, 1, splits + spare_splits, splits);
-  const int records = splits + spare_splits + (p.shared_keys ? shared_splits : 0);
-  return {shared,  own,        records,   p.queries,
-          p.heads, p.kv_heads, p.group(), p.block_table ? p.block_size : 1};
+  const Part in_floors = cut(p, own.keys, 1, splits, splits);
+  const int records = splits + (p.shared_keys ? shared_splits : 0);
+  return {shared,
+          own,
+          in_floors,
+          records + spare_splits,
+          records,
+          shared.blocks + in_floors.blocks,
+          p.queries,
+          p.heads,
+          p.kv_heads,
+          p.group(),
+          p.block_table ? p.block_size : 1};
 }
 
 // Splits of about one width, as many as fit in one wave of `resident_blocks`. This sees the cache's
@@ -71,11 +81,20 @@ inline Plan plan_for(const Params& p, int resident_blocks) {
   return plan_with(p, splits, splits_of(p.shared_keys), std::max(for_long_rows - splits, 0));
 }
 
-inline int blocks_per_pass(const Params& p) { return p.plan.shared.blocks + p.plan.own.blocks; }
-LAPA2_HOST_DEVICE inline int passes(const Params& p) { return 1 + p.floor_count; }
+inline int64_t block_count(const Params& p) {
+  const int64_t in_floors = int64_t{p.floor_count} * p.plan.floor_blocks.value();
+  return p.plan.shared.blocks + p.plan.own.blocks + in_floors;
+}
+
 // Otherwise a block has its vectors to itself, and writes their output.
 LAPA2_HOST_DEVICE inline bool needs_merge(const Params& p) {
   return p.floor_count > 0 || p.plan.records > 1;
+}
+
+// A captured step has room for floors whether its requests have any or not. The records of a floor
+// that a vector lacks need not be written, and are never read.
+LAPA2_HOST_DEVICE inline bool has_pass(const Params& p, Vector x, int pass) {
+  return pass == 0 || p.floor_of(x, pass - 1).boost != 0;
 }
 
 LAPA2_HOST_DEVICE inline int tile_start(int key) { return key & -kTileKeys; }
@@ -91,6 +110,20 @@ LAPA2_HOST_DEVICE inline KeyRange split_range(KeyRange keys, const Part& part, i
   return begin < keys.end ? keys.within({begin, begin + width}) : KeyRange{0, 0};
 }
 
+// A block's pass, and its number in that.
+struct BlockIndex {
+  int pass = 0, number;
+
+  LAPA2_HOST_DEVICE BlockIndex(const Plan& plan, int block) : number(block) {
+    const int later = block - plan.shared.blocks - plan.own.blocks;
+    if (later >= 0) pass = 1 + later / plan.floor_blocks, number = later % plan.floor_blocks;
+  }
+
+  LAPA2_HOST_DEVICE const Part& own_part(const Plan& plan) const {
+    return pass ? plan.own_in_floors : plan.own;
+  }
+};
+
 // What one block owns: a split of a part, for up to 16 vectors that read one KV head.
 struct Work {
   const Part& part;
@@ -100,10 +133,11 @@ struct Work {
   int first, vectors;  // among the KV head's vectors, from `row` on
 
   // Vector tiles vary fastest, so that blocks which read the same keys meet in the L2 cache.
-  LAPA2_HOST_DEVICE Work(const Params& p, int block, int pass)
-      : part(block < p.plan.shared.blocks ? p.plan.shared : p.plan.own), pass(pass) {
-    const bool is_own = block >= p.plan.shared.blocks;
-    if (is_own) block -= p.plan.shared.blocks;
+  LAPA2_HOST_DEVICE Work(const Params& p, BlockIndex index)
+      : part(index.number < p.plan.shared.blocks ? p.plan.shared : index.own_part(p.plan)),
+        pass(index.pass) {
+    const bool is_own = index.number >= p.plan.shared.blocks;
+    const int block = index.number - (is_own ? p.plan.shared.blocks : 0);
     const int most = vectors_per_tile(p);
     first = block % part.tiles * most;
     vectors = part.vectors - first < most ? part.vectors - first : most;
@@ -111,7 +145,7 @@ struct Work {
     const int rest = block / part.tiles / p.plan.kv_heads;
     split = rest % part.splits;
     row = rest / part.splits * part.rows;
-    record = is_own ? split : p.plan.own.splits.value() + split;
+    record = is_own ? split : index.own_part(p.plan).splits.value() + split;
   }
 
   LAPA2_HOST_DEVICE Vector vector(const Params& p, int i) const {
@@ -124,7 +158,7 @@ struct Work {
   LAPA2_HOST_DEVICE KeyRange keys_of(const Params& p, Vector x) const {
     const KeyRange keys = p.causal_range(x).within(part.keys);
     if (pass == 0) return keys;
-    return p.floor_of(x, pass - 1).boost == 0 ? KeyRange{} : keys.within(p.span(x.row, pass - 1));
+    return has_pass(p, x, pass) ? keys.within(p.span(x.row, pass - 1)) : KeyRange{};
   }
 };
 

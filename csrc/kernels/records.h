@@ -8,7 +8,8 @@
 namespace lapa2 {
 
 // A partial result is one record of floats. Every field after the first is a sum of terms weighted
-// by exp(logit - max), so all of them merge by one rule.
+// by exp(logit - max), so all of them merge by one rule. Where the sum is 0, the later fields may
+// be unwritten.
 constexpr int kRecordMax = 0;
 constexpr int kRecordSum = 1;
 constexpr int kRecordSpans = 2;
@@ -23,13 +24,23 @@ constexpr float kMaxFloorBias = 60;    // a share of 0 asks for an infinite one
 
 LAPA2_HOST_DEVICE inline int record_floats(const Params& p) { return kRecordOut + p.size; }
 
-inline int64_t workspace_floats(const Params& p) {
-  return needs_merge(p) ? p.vectors() * passes(p) * p.plan.records * record_floats(p) : 0;
+LAPA2_HOST_DEVICE inline int records_in(const Params& p, int pass) {
+  return pass ? p.plan.floor_records : p.plan.records;
 }
 
-// The workspace is [vectors, passes, plan.records, record_floats].
+// Of one vector, in the passes before this one.
+LAPA2_HOST_DEVICE inline int records_before(const Params& p, int pass) {
+  return pass ? p.plan.records + (pass - 1) * p.plan.floor_records : 0;
+}
+
+inline int64_t workspace_floats(const Params& p) {
+  return needs_merge(p) ? p.vectors() * records_before(p, 1 + p.floor_count) * record_floats(p) : 0;
+}
+
+// The workspace is [vectors, the records of each pass in turn, record_floats].
 LAPA2_HOST_DEVICE inline float* record_at(const Params& p, int64_t vector, int pass, int record) {
-  return p.workspace + ((vector * passes(p) + pass) * p.plan.records + record) * record_floats(p);
+  const int64_t first = vector * records_before(p, 1 + p.floor_count) + records_before(p, pass);
+  return p.workspace + (first + record) * record_floats(p);
 }
 
 // A further bias b multiplies a span's weights by e^b. So the result is the one over all keys, plus

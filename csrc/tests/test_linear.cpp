@@ -1,4 +1,4 @@
-// The CPU's thin matrix product against float64.
+// The CPU's matrix products against float64.
 #include <algorithm>
 #include <random>
 
@@ -72,6 +72,44 @@ void check(int rows, int inputs, int outputs) {
   });
 }
 
+// Each row's blocks differ widely in size, and hold whole multiples of their scale. So quantising
+// them loses nothing, and the product must be exact but for float32's rounding.
+template <class T>
+void check_int8(DType dtype, int rows, int inputs, int outputs) {
+  static std::mt19937 random;
+  const auto byte = [] { return random() % 4 ? static_cast<int>(random() % 255) - 127 : -127; };
+  const auto bias = random_values<T>(outputs);
+  std::vector<T> x(rows * inputs), out(rows * outputs);
+  for (int i = 0; i < rows * inputs; ++i) {
+    const int input = i % inputs, power = (i / inputs + input / cpu::kBlockInputs) % 5 - 9;
+    x[i] = narrow<T>(std::ldexp(input % cpu::kBlockInputs ? byte() : 127, power));
+  }
+  cpu::Int8Linear p{dtype, rows, inputs, outputs, x.data(), {}, bias.data(), out.data(), {}};
+  std::vector<cpu::WeightBlock> weight(p.panels() * p.blocks());
+  for (cpu::WeightBlock& block : weight) {
+    for (auto& quads : block.values) {
+      for (auto& quad : quads) std::generate_n(quad, 4, byte);
+    }
+    for (BFloat16& scale : block.scales) scale = narrow<BFloat16>((1 + random() % 99) / 1e4f);
+  }
+  std::vector<cpu::RowBlock> workspace(rows * p.blocks());
+  p.weight = weight.data(), p.workspace = workspace.data();
+  for_each_variant([&] {
+    std::fill(out.begin(), out.end(), narrow<T>(NAN));
+    cpu::run_int8_linear(p, {kThreads, on_new_threads}, isa);
+    for (int i = 0; i < rows * outputs; ++i) {
+      const int output = i % outputs;
+      double sum = widen(bias[output]);
+      for (int k = 0; k < inputs; ++k) {
+        const cpu::WeightBlock& block = weight[output / 32 * p.blocks() + k / 32];
+        const double w = block.values[k % 32 / 4][output % 32][k % 4];
+        sum += w * widen(block.scales[output % 32]) * widen(x[i / outputs * inputs + k]);
+      }
+      CHECK(is_close(widen(out[i]), sum, 1e-4 + (sizeof(T) == 2 ? std::fabs(sum) / 256 : 0)));
+    }
+  });
+}
+
 }  // namespace
 
 TEST(every_number_of_rows) {
@@ -93,6 +131,15 @@ TEST(a_row_has_the_same_bits_alone_and_in_a_batch) {
     const std::vector<T> alone = multiply<T>(p);
     CHECK(std::memcmp(alone.data(), &batch[13 * p.outputs], p.outputs * sizeof(T)) == 0);
   });
+}
+
+TEST(int8_around_the_edges_of_blocks_panels_and_bands) {
+  for (int inputs : {1, 31, 32, 33, 100}) {
+    for (int outputs : {1, 32, 70}) check_int8<float>(DType::kFloat32, 3, inputs, outputs);
+  }
+  for (int rows : {1, 64, 65, 130}) check_int8<float>(DType::kFloat32, rows, 70, 40);
+  check_int8<BFloat16>(DType::kBFloat16, 5, 70, 40);
+  check_int8<Float16>(DType::kFloat16, 5, 70, 40);
 }
 
 int main(int argc, char** argv) { return run(argc, argv); }

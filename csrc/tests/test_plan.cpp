@@ -84,6 +84,15 @@ TEST(one_split_needs_no_workspace) {
   CHECK(workspace_floats(p) == 2 * 32 * 3 * (128 + 10));
 }
 
+TEST(floors_get_no_spare_splits) {
+  Params p = shape(256, 32, 8, 131072);
+  p.floor_count = 2, p.plan = plan_for(p, kResident);
+  CHECK(p.plan.records == 3 && block_count(p) == 256 * 8 * (3 + 1 + 1));
+  CHECK(workspace_floats(p) == 256 * 32 * (3 + 1 + 1) * (128 + 10));
+  const Work last(p, {p.plan, static_cast<int>(block_count(p)) - 1});
+  CHECK(last.pass == 2 && last.row == 255 && last.kv_head == 7 && last.record == 0);
+}
+
 TEST(divisors_are_exact) {
   for (const int d : {1, 2, 3, 7, 16, 48, 71, 528, 65535, 65537, 1 << 30, INT_MAX}) {
     for (const int x : {0, 1, d - 1, d, 1000003, INT_MAX / d * d - 1, INT_MAX / d * d, INT_MAX}) {

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapa2_ext.attention.metadata import AttentionMetadata, fields_of
-from lapa2_ext.ops import attention, lowering, prefill
-from lapa2_ext.ops.inputs import Inputs
+from lapa2_ext.attention.metadata import AttentionMetadata, Launch, fields_of
+from lapa2_ext.ops import attention, causal_prefill, lowering, prefill
+from lapa2_ext.ops.inputs import Inputs, LayerTensors, dense_rows
 from lapa2_ext.ops.mask_blocks import MaskBlocks, blocks_of
 from lapa2_ext.ops.prefill import Attended, Options
+from lapa2_ext.ops.prepared import repeatable
 from lapa2_ext.ops.pytorch import SpanQuery, span_members
 
 _PLAIN = Options()
@@ -37,27 +38,33 @@ def layer_attention(
     `mask` broadcasts to [rows, heads, queries, keys]. With none, a decode pass is causal from the
     end of the keys, and a prefill from their start. With no metadata there is no bias.
     """
-    if torch.is_autocast_enabled(device := q.device.type):  # as it would treat SDPA
+    if not q.is_meta and torch.is_autocast_enabled(
+        device := q.device.type
+    ):  # as it would treat SDPA
         dtype = q.dtype if q.dtype is torch.float64 else torch.get_autocast_dtype(device)
         with torch.autocast(device, enabled=False):
             return layer_attention(
                 q.to(dtype), k.to(dtype), v.to(dtype), metadata, layer, mask, options
             )
     if metadata is None:
-        no_span = k.new_zeros(len(k), 0, k.shape[2], dtype=torch.bool), q[:, :1, :, :0].float()
-        out, _, weights = prefill.prefill_attention(
-            q, k, v, *no_span, blocks_of(mask, q, k), options
-        )
+        out, _, weights = prefill.unbiased_attention(q, k, v, blocks_of(mask, q, k), options)
         return out, weights
-    metadata = metadata.for_cache(k)
+    kind = None
+    if metadata.decoding and not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
+        kind = metadata.kind_of(layer), q.shape, k.shape, v.shape, q.dtype, k.device, mask, options
+        if (known := metadata.launches.get(kind)) is not None:
+            return known(q, k, v), None
+    launches, metadata = metadata.launches, metadata.for_cache(k)
     is_additive = isinstance(mask, Tensor) and (mask.dtype != torch.bool or mask.shape[1] > 1)
     is_plain = not (is_additive or options.return_weights or options.dropout)
 
     run: _Decode | _Prefill
     if metadata.decoding and is_plain and (mask is None or isinstance(mask, Tensor)):
         run = _Decode(q, k, v, metadata, layer, options, mask)
-        if (whole := run.in_one_launch()) is not None:
-            return whole, None
+        if (launch := run.as_one_launch()) is not None:
+            if kind is not None:
+                launches[kind] = launch
+            return launch(q, k, v), None
     else:
         if (pages := metadata.pages) is not None:
             k, v = (lowering.gathered(x, pages.block_table) for x in (k, v))
@@ -118,22 +125,27 @@ class _Decode(_Pass):
 
     mask: Tensor | None
 
-    def in_one_launch(self) -> Tensor | None:
-        """None if the layer has a closed loop that the op does not know."""
+    def as_one_launch(self) -> Launch | None:
+        """For every layer of this kind. None if it has a closed loop that the op does not know."""
         x, layer = self.metadata, self.layer
         if x.floors is None and x.closes_loop(layer):
             return None
-        is_steered = x.biases(layer)
+        of_pass = self._steering(x.bias if x.biases(layer) else x.bias[..., :0])
+        if x.biases(layer) and x.floors is not None:
+            of_pass["floors"] = x.floors
+        if x.biases(layer) and x.heads is not None:
+            of_pass |= {"gate_inputs": x.heads.phase, "gate_gains": x.heads.boosts}
+        first = self._inputs(of_pass, **self._visible())
+        if torch.compiler.is_compiling():
+            return lambda *_: attention.call_op(first)[0]
+        call, (_, _, _, bias, gain, span_q, *others) = repeatable(first), LayerTensors.of(first)
+        shift = None if span_q is None else x.shift_of(layer)
 
-        def of_pass() -> dict[str, Tensor]:
-            if not is_steered:
-                return self._steering(x.bias[..., :0])
-            in_op = {} if x.floors is None else {"floors": x.floors}
-            if x.heads is not None:
-                in_op |= {"gate_inputs": x.heads.phase, "gate_gains": x.heads.boosts}
-            return self._steering(x.bias) | in_op
+        def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            own = dense_rows(q), k, v, bias, gain, shift and shift(q)
+            return call(LayerTensors._make([*own, *others]))[0]
 
-        return self._op(x.once((is_steered, self.q.shape[1]), of_pass), **self._visible()).out
+        return launch
 
     def over_all_keys(self, bias: Tensor) -> Attended:
         return self._op(self._steering(bias), **self._visible(), return_share=True)
@@ -171,6 +183,9 @@ class _Decode(_Pass):
         return self.metadata.once(("visible", self.mask), from_mask)
 
     def _op(self, of_pass: dict[str, Tensor], **arguments: Any) -> Attended:
+        return Attended(*attention.call_op(self._inputs(of_pass, **arguments)))
+
+    def _inputs(self, of_pass: dict[str, Tensor], **arguments: Any) -> Inputs:
         x, layer, (scale, softcap, sinks, *_) = self.metadata, self.layer, self.options
         steering = x.layers.steering_of(layer, x.heads.weights[layer or 0] if x.heads else None)
         span_q = x.span_q_of(layer, self.q) if "gain" in of_pass else None
@@ -178,7 +193,7 @@ class _Decode(_Pass):
         usual |= {"kv_len": x.kv_len, "scale": scale, "softcap": softcap, "sinks": sinks}
         if x.pages is not None:
             usual |= fields_of(x.pages)
-        return Attended(*attention.call_op(Inputs(self.q, self.k, self.v, **usual | arguments)))
+        return Inputs(self.q, self.k, self.v, **usual | arguments)
 
 
 @dataclass
@@ -189,6 +204,13 @@ class _Prefill(_Pass):
 
     def over_all_keys(self, bias: Tensor) -> Attended:
         x, gains = self.metadata, None
+        is_causal = self.mask is None or self.mask.causal is not None
+        if (
+            is_causal
+            and bias.shape[3]
+            and causal_prefill.has_kernel(self.q, self.v, bias, self.options)
+        ):
+            return self._through_the_op(bias)
         inside = span_members(x.spans[:, : bias.shape[3]], self.k.shape[2])
         if x.gains is not None and x.layers.include(self.layer):
             span_q = SpanQuery.of(x.span_q_of(self.layer, self.q), x.gains.is_shifted, inside)
@@ -197,6 +219,16 @@ class _Prefill(_Pass):
         return prefill.prefill_attention(
             q, k, v, inside, bias, self.mask, self.options, gains=gains
         )
+
+    def _through_the_op(self, bias: Tensor) -> Attended:
+        x, q = self.metadata, self.q
+        attend = causal_prefill.CausalPrefill(q, self.k, self.v, self.mask, self.options, x.spans)
+        if x.gains is None or not x.layers.include(self.layer):
+            return attend.with_bias(bias)
+        gains = {"gain": x.gains.gain.squeeze(1)}
+        if (span_q := x.span_q_of(self.layer, q)) is not None:
+            gains |= {"span_q": span_q, "span_q_mask": x.gains.is_shifted}
+        return attend.with_gains(bias, gains, is_alone=not (x.has_bias or x.loops or x.recorder))
 
     def towards_spans(self, out: Tensor, bias: Tensor, fraction: Tensor) -> Tensor:
         """Only the spans' keys are gathered, and only for the queries from the first biased one."""

@@ -15,15 +15,15 @@ class LayerSteering(NamedTuple):
     has_floors: bool
     gate_weights: Tensor | None = None  # of its calibrated heads
 
-    def shifted(
-        self, q: Tensor, distance: Tensor | None, known: dict[Any, PositionShift]
-    ) -> Tensor | None:
-        """The op's `span_q`. The layers of a pass share what is `known`."""
+    def shift(
+        self, distance: Tensor | None, known: dict[Any, PositionShift]
+    ) -> PositionShift | None:
+        """What turns its queries into the op's `span_q`. A pass's layers share what is `known`."""
         if self.rotation is None or distance is None:
             return None
         if self.rotation not in known:
             known[self.rotation] = self.rotation.back(distance)
-        return known[self.rotation](q)
+        return known[self.rotation]
 
     def arguments(self, of_pass: Mapping[str, Tensor], span_q: Tensor | None) -> dict[str, Any]:
         """The op's arguments in this layer, from those that the formula gave for the pass."""

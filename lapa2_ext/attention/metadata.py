@@ -10,11 +10,13 @@ from torch import Tensor
 
 from lapa2_ext.attention.head_bias import HeadBias
 from lapa2_ext.attention.layers import Layers
+from lapa2_ext.attention.rotation import PositionShift
 from lapa2_ext.attention.share_recorder import ShareRecorder
 from lapa2_ext.control.schedules import Reading, Schedule
 from lapa2_ext.ops.inputs import MAX_FLOOR_BIAS
 
 T = TypeVar("T")
+Launch = Callable[[Tensor, Tensor, Tensor], Tensor]  # from a layer's q, k and v to its output
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class AttentionMetadata:
     gains: GainMetadata | None = None
     recorder: ShareRecorder | None = None
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False)
+    # A decode step checks its inputs and chooses its backend once for each kind of layer.
+    launches: dict[object, Launch] = dataclasses.field(default_factory=dict, init=False)
 
     def closes_loop(self, layer: int | None) -> bool:
         place = self.layers.place_of(layer)
@@ -90,10 +94,18 @@ class AttentionMetadata:
 
     def span_q_of(self, layer: int | None, q: Tensor) -> Tensor | None:
         """The op's `span_q` for the last queries."""
-        if self.gains is None or (shift := self.gains.shift) is None:
+        if self.gains is None or (shift := self.shift_of(layer)) is None:
             return None
-        last = q if q.shape[2] == shift.shape[2] else q[:, :, -shift.shape[2] :]
-        return self.layers.steering_of(layer).shifted(last, shift, self.once("shifts", dict))
+        return shift(q[:, :, -self.gains.gain.shape[2] :])
+
+    def shift_of(self, layer: int | None) -> PositionShift | None:
+        distance = None if self.gains is None else self.gains.shift
+        return self.layers.steering_of(layer).shift(distance, self.once("shifts", dict))
+
+    def kind_of(self, layer: int | None) -> tuple[object, ...]:
+        """Layers of one kind are steered alike."""
+        own = self.layers.include(layer), self.layers.steering_of(layer)
+        return *own, self.loops and self.closes_loop(layer), layer if self.heads else None
 
     def feedback(self, share: Tensor, layer: int | None) -> Tensor | None:
         """The further bias of the looped spans from their shares, [rows, heads, queries, spans]."""

@@ -10,7 +10,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,13 +18,14 @@ from torch import Tensor, nn
 Layer = TypeVar("Layer")
 
 PROBE_POSITIONS = (0, 13)  # so near that no model has changed its frequencies or its scale
+_SINES_FIRST = "embed_positions"  # the table of GPT-J and CodeGen
 _TOLERANCE = 0.05  # of the relative error. bfloat16 leaves 0.01, and a wrong pairing about 1
 
 
 class Frequencies(NamedTuple):
     """A buffer of the model. It is read at each pass, since some change with the text's length."""
 
-    module: nn.Module
+    module: Any
     name: str
 
     def angles(self, distance: Tensor) -> Tensor:
@@ -33,18 +34,21 @@ class Frequencies(NamedTuple):
         distance = distance.to(table.device)
         if table.dim() == 1:
             return distance[..., None].float() * table.float()
-        cos, sin = table[distance.long().clamp(0, len(table) - 1)].float().chunk(2, dim=-1)
+        if getattr(self.module, "use_long_rope", False):  # vLLM's LongRoPE: two tables, end to end
+            table = table[self.module.original_max_position_embeddings :]
+        first, second = table[distance.long().clamp(0, len(table) - 1)].float().chunk(2, dim=-1)
+        sin, cos = (first, second) if self.name == _SINES_FIRST else (second, first)
         return torch.atan2(sin, cos)
 
 
 def frequencies_in(model: nn.Module) -> list[Frequencies]:
-    """transformers keeps the frequencies themselves, and vLLM a table of cosines and sines."""
+    """Most families keep the frequencies themselves, and vLLM a table of cosines and sines."""
     return [
         Frequencies(module, name)
         for module in model.modules()
         for name, table in module.named_buffers(recurse=False)
         if (name.endswith("inv_freq") and "original" not in name and table.dim() == 1)
-        or (name.endswith("cos_sin_cache") and table.dim() == 2)
+        or (name.endswith(("cos_sin_cache", _SINES_FIRST)) and table.dim() == 2)
     ]
 
 
@@ -56,8 +60,8 @@ class PositionShift(NamedTuple):
     partner: Tensor
 
     def __call__(self, q: Tensor) -> Tensor:
-        partners = q.gather(-1, self.partner.expand_as(q))
-        return torch.addcmul(q * self.cos, partners, self.sin).to(q.dtype)
+        """In place, since a float32 copy of a prefill's queries would be large."""
+        return q.gather(-1, self.partner.expand_as(q)).mul_(self.sin).addcmul_(q, self.cos)
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,6 +35,7 @@ def calibrate(
     It needs no data and no labels, and the model stays as it is.
     """
     require_writable(output, overwrite, model)
+    inputs.require_trainable(dtype)
 
     from lapa2_ext.calibration import learner
     from lapa2_ext.training.run import TrainingRun

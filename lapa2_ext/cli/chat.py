@@ -38,7 +38,7 @@ def chat(
     top_p: flags.TopP = None,
     max_new_tokens: flags.MaxNewTokens = 256,
     device: flags.Device = "auto",
-    dtype: flags.Precision = flags.DType.auto,
+    dtype: flags.InteractivePrecision = flags.DType.auto,
 ) -> None:
     """Talk to a model whose system message keeps its hold.
 
@@ -58,7 +58,7 @@ def chat(
     given |= {"require": require, "tries": tries, "fallback": fallback}
     given["examples"] = inputs.examples_in(examples)
     steering = steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
-    network, tokenizer = inputs.load_model(model, device, dtype, heads)
+    network, tokenizer = inputs.load_model(model, device, dtype, heads, is_interactive=True)
     if not tokenizer.chat_template:
         raise ValueError(f"model {model!r} has no chat template; try {flags.DEFAULT_CHAT_MODEL}")
     options |= {"max_new_tokens": max_new_tokens, "heads": heads, **steering.to_json()}

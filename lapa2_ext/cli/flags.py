@@ -18,10 +18,19 @@ class DType(StrEnum):
     float32 = "float32"
     float16 = "float16"
     bfloat16 = "bfloat16"
+    int8 = "int8"
 
 
 Precision = Annotated[
-    DType, Option(help="The precision. auto is float32 on a CPU, else the checkpoint's.")
+    DType,
+    Option(help="The precision; int8 is for a CPU. auto is float32 there, else the checkpoint's."),
+]
+InteractivePrecision = Annotated[
+    DType,
+    Option(
+        help="The precision; int8 is the quickest on a CPU. There, auto is bfloat16 if both the "
+        "checkpoint and the processor have it, and else float32."
+    ),
 ]
 Device = Annotated[str, Option(help="Where the model runs: cpu, cuda, cuda:1 and so on.")]
 Model = Annotated[

@@ -152,6 +152,7 @@ def generate(
 
     from lapa2_ext.engine.engine import Engine
     from lapa2_ext.engine.streamer import ReplyPrinter
+    from lapa2_ext.hf.quantize import precision_of
     from lapa2_ext.jobs.contents import ContentFlags
     from lapa2_ext.jobs.generation import Generation, recorded_options
     from lapa2_ext.jobs.rows import RowFlags, steering_of_flags
@@ -197,7 +198,7 @@ def generate(
             else Engine(network, tokenizer, row.steering.method, **options)
         )
         settings: dict[str, Any] = {"reference_layout": reference_layout, "model": name}
-        settings |= {"dtype": str(network.dtype).removeprefix("torch."), "seed": seed}
+        settings |= {"dtype": precision_of(network), "seed": seed}
         run = Generation(
             engine,
             records,

@@ -98,15 +98,23 @@ def quieten_loading() -> None:
 
 
 def load_model(
-    name: str, device: str, dtype: DType, heads: Path | None = None
+    name: str, device: str, dtype: DType, heads: Path | None = None, is_interactive: bool = False
 ) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
     from lapa2_ext.hf.head_files import heads_for
     from lapa2_ext.hf.loading import choose_device, load
 
     quieten_loading()
-    model, tokenizer = load(name, choose_device(device), dtype.value)
+    precision = "quickest" if is_interactive and dtype == DType.auto else dtype.value
+    model, tokenizer = load(name, choose_device(device), precision)
     heads_for(model, heads)  # raises if they are another model's
     return model, tokenizer
+
+
+def require_trainable(dtype: DType) -> None:
+    if dtype == DType.int8:
+        raise ValueError(
+            "--dtype int8 cannot train, since it has no gradient; use bfloat16 or float32"
+        )
 
 
 def training_dtype(device: str, mixed_precision: bool | None) -> DType:

@@ -1,6 +1,7 @@
 """`lapa2 serve`."""
 
 import argparse
+import itertools
 import os
 import socket
 import sys
@@ -41,9 +42,9 @@ def serve(
     """Serve a model behind OpenAI's API, with settings from a file and from each request.
 
     MODEL is a Hugging Face name or a folder, and by default the file's. Both engines take --host
-    (127.0.0.1), --port (8000), --api-key, --dtype and --served-model-name. Ours also takes --device
-    and --cache-tokens (32768). Under vLLM, every further flag goes to `vllm serve`. A request's
-    settings are in its `lapa2` key.
+    (127.0.0.1), --port (8000), --api-key, --dtype and --served-model-name. Ours also takes
+    --device, --dtype int8 and --cache-tokens (32768). Under vLLM, every further flag goes to
+    `vllm serve`. A request's settings are in its `lapa2` key.
     """
     arguments = [*context.args]
     if config_path is not None and config_path.suffix in (".yaml", ".yml"):  # vLLM's own kind
@@ -83,6 +84,8 @@ def _why_not_vllm(file: dict[str, Any], arguments: list[str]) -> str | None:
         return str(error)
     for flag in {x.partition("=")[0] for x in arguments} & {"--device", "--cache-tokens"}:
         return f"vLLM takes no {flag}"
+    if "--dtype=int8" in arguments or ("--dtype", "int8") in itertools.pairwise(arguments):
+        return "vLLM takes no --dtype int8"
     from vllm.platforms import current_platform
 
     return "vLLM finds no device that it runs on" if current_platform.is_unspecified() else None
@@ -123,7 +126,9 @@ def _serve_ourselves(file: dict[str, Any], arguments: list[str]) -> None:
     except (OSError, OverflowError) as error:
         raise ValueError(f"cannot listen on {options.host}, port {options.port}: {error}") from None
     with listener:
-        loaded = inputs.load_model(options.model, options.device, flags.DType(options.dtype))
+        loaded = inputs.load_model(
+            options.model, options.device, flags.DType(options.dtype), is_interactive=True
+        )
         names = options.served_model_name or [options.model]
         app = app_for(Replier(*loaded, file, options.cache_tokens), names, options.api_key)
         print(f"listening on http://{options.host}:{listener.getsockname()[1]}/v1", file=sys.stderr)

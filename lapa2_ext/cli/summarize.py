@@ -47,6 +47,7 @@ def summarize(
         _with_length(record, length)
     inputs.require_extra("summarize", "syntok")
 
+    from lapa2_ext.hf.quantize import precision_of
     from lapa2_ext.jobs.summaries import Summaries
     from lapa2_ext.related.summarization.engine import SummaryEngine
 
@@ -54,7 +55,7 @@ def summarize(
         summarizer = inputs.load_summarizer(model, own_device, dtype)
         engine = SummaryEngine(summarizer, exact, beams, long_input, batch_size)
         settings = {"exact": exact, "beams": engine.beams, "model": model}
-        settings["dtype"] = str(summarizer.model.dtype).removeprefix("torch.")
+        settings["dtype"] = precision_of(summarizer.model)
         resumed = output if resume else None
         run = Summaries(
             engine, lambda: (_with_length(x, length) for x in records), settings, resumed

@@ -41,6 +41,7 @@ def prefix(
 ) -> None:
     """Learn one soft prefix for each label, with the model frozen."""
     flags.require_rate(learning_rate)
+    inputs.require_trainable(dtype)
     require_writable(output, overwrite, data, model)
     records = inputs.read(
         data, Columns({"text": text_column, "label": label_column}), input_format, encoding

@@ -31,6 +31,7 @@ Require: TypeAlias = (
 )
 
 OFF = LengthAware(0)
+_LARGEST = 1e30  # leaves float32 room for the logarithm of a length, and for a sum of spans
 
 _CHECKS = {
     "boost": values.number,
@@ -126,6 +127,7 @@ class Steering:
             )
         if self.method is not None:
             checked_branches(self.method)
+        self.targets()  # checks the numbers that only their products show to be too large
 
     @classmethod
     def for_rows(cls, rows: int | None, **settings: Any) -> list[Self]:
@@ -237,6 +239,13 @@ class Steering:
     def target(self, schedule: Schedule, own_boost: float = 1.0) -> Target:
         boost = own_boost * self.boost
         schedule = schedule.for_suppressing() if boost < 0 else schedule
+        terms = schedule.lowered().terms
+        sizes = abs(boost), max(abs(terms.constant), abs(terms.alpha), terms.floor_alpha)
+        if max(*sizes, sizes[0] * sizes[1], self.guidance) > _LARGEST:
+            raise ValueError(
+                "a boost, an alpha or a bias, their product and guidance must lie within "
+                f"±{_LARGEST:g}"
+            )
         guidance = self.guidance if own_boost > 0 and self.boost >= 0 else 0.0
         return Target(schedule if boost else OFF, boost, guidance)
 

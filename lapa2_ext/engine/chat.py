@@ -20,7 +20,7 @@ from lapa2_ext.engine.result import Result
 from lapa2_ext.engine.streamer import TextStreamer
 from lapa2_ext.hf import soft, support
 from lapa2_ext.hf.call import ending_on_error
-from lapa2_ext.hf.cpu_linear import cpu_linear_layers
+from lapa2_ext.hf.cpu_layers import cpu_layers
 from lapa2_ext.hf.models import Model
 
 Said = str | Mapping[str, Any] | Messages | None
@@ -145,7 +145,7 @@ class Chat:
         change of its weights, its adapter, its device or its precision shows."""
         if support.unsupported_reason(engine.model):
             return
-        with cpu_linear_layers(engine.model):
+        with cpu_layers(engine.model):
             keys, last = (x[-1] for x in soft.keys_and_values(engine.model, [0, 1]))
         compiling = [engine.options.get(name) for name in ("compile_config", "disable_compile")]
         state = engine.layers, compiling, keys.device, keys.tolist(), last.tolist()

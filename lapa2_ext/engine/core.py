@@ -18,7 +18,7 @@ from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.engine.sampling_batch import SamplingBatch, next_tokens
 from lapa2_ext.engine.sequence import Sequence
 from lapa2_ext.hf import models, patches, support
-from lapa2_ext.hf.cpu_linear import cpu_linear_layers
+from lapa2_ext.hf.cpu_layers import cpu_layers
 from lapa2_ext.hf.models import Model
 from lapa2_ext.prompts.requests import Request
 
@@ -131,7 +131,7 @@ class EngineCore:
         with (
             support.taking_turns(model),
             patches.our_attention(model),
-            cpu_linear_layers(model),
+            cpu_layers(model),
             torch.no_grad(),
         ):
             yield

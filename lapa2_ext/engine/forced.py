@@ -14,7 +14,7 @@ from lapa2_ext.attention.share_recorder import ShareRecorder
 from lapa2_ext.engine.block_manager import Row
 from lapa2_ext.hf import models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, holding
-from lapa2_ext.hf.cpu_linear import cpu_linear_layers
+from lapa2_ext.hf.cpu_layers import cpu_layers
 from lapa2_ext.hf.guidance import guiding
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.tables import span_table
@@ -62,7 +62,7 @@ def without_cache(
         last = torch.arange(width - kept, width, device=ids.device)
         inputs["logits_to_keep"] = last if torch.is_grad_enabled() else kept
 
-    with support.taking_turns(model), cpu_linear_layers(model), contextlib.ExitStack() as stack:
+    with support.taking_turns(model), cpu_layers(model), contextlib.ExitStack() as stack:
         if any(request.spans for request in requests):
             mask = ids.new_ones(len(ids), virtual + width, dtype=torch.bool)
             table, kv_len = span_table(model, requests, mask, layers), mask.sum(dim=1).int()

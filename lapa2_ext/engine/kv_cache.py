@@ -23,6 +23,7 @@ class KVCache:
 
     def __init__(self) -> None:
         self.layers: dict[int, list[Tensor]] = {}
+        self.paged: dict[int, tuple[Tensor, ...]] = {}  # views of them, as the op takes them
         self.blocks = 0
 
     @torch.inference_mode(False)
@@ -33,29 +34,35 @@ class KVCache:
         added = max(blocks - self.blocks, self.blocks // 8)
         held = (x for both in self.layers.values() for x in both if x.is_cpu)
         require_memory(sum(x.nbytes // self.blocks for x in held) * added, "the KV cache")
-        for both in self.layers.values():
+        for layer, both in self.layers.items():
+            del self.paged[layer]
             for i in range(2):
                 both[i] = torch.nn.functional.pad(both[i], (0, 0, 0, added * BLOCK_SIZE))
+            self.paged[layer] = (*map(_as_blocks, both),)
         self.blocks += added
 
     def copy(self, sources: dict[int, int]) -> None:
         """`sources` has the block to copy for each block that is to be filled."""
-        for both in self.layers.values() if sources else ():
+        for both in self.paged.values() if sources else ():
             to, source = torch.tensor([*sources.items()], device=both[0].device).unbind(dim=1)
-            for blocks in map(_as_blocks, both):
+            for blocks in both:
                 blocks[to] = blocks[source]
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
-        """`slots` is [rows, tokens], and the others are [rows, heads, tokens, size]."""
+        """`slots` is [rows * tokens], and the others are [rows, heads, tokens, size]."""
         if layer not in self.layers:
             with torch.inference_mode(False):
                 shapes = (
                     (1, x.shape[1], self.blocks * BLOCK_SIZE, x.shape[3]) for x in (keys, values)
                 )
                 self.layers[layer] = [*map(Tensor.new_zeros, (keys, values), shapes)]
-        slots = slots.flatten().to(keys.device)
+                self.paged[layer] = (*map(_as_blocks, self.layers[layer]),)
+        slots = slots if slots.device == keys.device else slots.to(keys.device)
         for storage, new in zip(self.layers[layer], (keys, values), strict=True):
-            storage.index_copy_(2, slots, new.transpose(0, 1).flatten(1, 2)[None])
+            is_one_row = new.shape[0] == 1
+            storage.index_copy_(
+                2, slots, new if is_one_row else new.transpose(0, 1).flatten(1, 2)[None]
+            )
         return self.layers[layer]
 
 
@@ -103,9 +110,9 @@ class PrefillCache(_OnePass):
         positions = attention_mask.cumsum(dim=1) - 1
         self._slots = slots_of(block_table, positions.clamp(min=0)).where(attention_mask, ZEROS)
         is_new = positions >= positions.new_tensor(computed)[:, None]
-        self._new_slots = self._slots.where(is_new, DISCARD)[:, -queries:]
+        self._new_slots = self._slots.where(is_new, DISCARD)[:, -queries:].flatten()
         self._soft = [
-            (self._slots[row][attention_mask[row]][None, own[0] : own[0] + own[1].slots], own[1])
+            (self._slots[row][attention_mask[row]][own[0] : own[0] + own[1].slots], own[1])
             for row, own in enumerate(soft)
             if own
         ]
@@ -144,10 +151,8 @@ class DecodeCache(_OnePass):
         """`positions` and `live` are [rows, 1]. A model that computes with its cached tensors
         would not expect them to be paged, and gets a copy."""
         super().__init__(cache, positions.max(), block_table.shape[1] * BLOCK_SIZE)
-        self._positions, self._slots = (
-            positions,
-            slots_of(block_table, positions).where(live, DISCARD),
-        )
+        self._positions = positions
+        self._slots = slots_of(block_table, positions).where(live, DISCARD).flatten()
         self._block_table, self._is_paged = block_table, is_paged
 
     def get_query_offset(self, layer_idx: int = 0) -> Tensor:
@@ -158,7 +163,9 @@ class DecodeCache(_OnePass):
         if keys.shape[2] > 1:
             keys, values = keys[:, :, :1], values[:, :, :1]
         self._added[layer_idx] = 1
-        both = [_as_blocks(x) for x in self._cache.write(layer_idx, self._slots, keys, values)]
-        return tuple(
-            x if self._is_paged else gathered(x, self._block_table.to(x.device)) for x in both
-        )
+        stored = self._cache.write(layer_idx, self._slots, keys, values)
+        is_compiling = torch.compiler.is_compiling()  # a graph's inputs must not alias each other
+        both = (*map(_as_blocks, stored),) if is_compiling else self._cache.paged[layer_idx]
+        if self._is_paged:
+            return both
+        return tuple(gathered(x, self._block_table.to(x.device)) for x in both)

@@ -1,12 +1,11 @@
 """Replaying a decode step as a CUDA graph, which saves the launch of each of its kernels."""
 
 import contextlib
-import functools
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,35 +15,46 @@ from torch.utils._pytree import tree_leaves
 _capturing = threading.Lock()  # torch allows a process one capture at a time
 # For each device, graphs that are done with. torch never reuses the memory of a deleted graph, and
 # cannot free it during a capture, so each new graph takes over the pool of one of these.
-_idle: dict[int, list[torch.cuda.CUDAGraph]] = {}
+# Each pool has a stream of its own. cuBLAS keeps a workspace for a stream, which a capture takes
+# from its pool, and torch frees that with any graph of the stream. So no graph may use another's.
+_idle: dict[int, list[tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]]] = {}
 
 
-class HostSyncs(TorchDispatchMode):
-    """Lists the operations that would make the host wait for a device. It works on any device."""
+class DispatchMode(TorchDispatchMode):
+    """torch's own also sets flags of the whole process, which other threads' compilers read."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[str] = []
-
-    # The inherited pair also sets flags of the whole process, which other threads' compilers read.
-    def __enter__(self) -> "HostSyncs":
+    def __enter__(self) -> Self:
         _push_mode(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         _pop_mode()
 
+
+def waits_for_device(func: Any, args: Any) -> bool:
+    """Whether an operation's result, or the shape of that, depends on the values of a tensor."""
+    if func is torch.ops.aten.index.Tensor:  # it has a tag below, but only a mask needs one
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    tags = func.tags
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+
+
+class HostSyncs(DispatchMode):
+    """Lists the operations that would make the host wait for a device. It works on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
-        if func is torch.ops.aten.index.Tensor:  # it has a tag below, but only a mask needs one
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-            waits = any(tag in func.tags for tag in tags)
-        if waits or len({tensor.device for tensor in tensors if tensor.dim()}) > 1:
+        if (
+            waits_for_device(func, args)
+            or len({tensor.device for tensor in tensors if tensor.dim()}) > 1
+        ):
             self.found.append(str(func))
         return result
 
@@ -57,29 +67,24 @@ def capture(step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     """
     device = torch.cuda.current_device()
     idle = _idle.setdefault(device, [])
-    with _capturing, torch.cuda.stream(_side_stream(device)):
-        earlier = idle.pop() if idle else None
-        try:
-            with _recording(earlier.pool() if earlier else None) as graph:
-                out = step()
-        except RuntimeError:
-            # torch's random generator stays in its capturing state until a capture ends well.
-            with _recording(None):
-                torch.zeros(1, device="cuda")
-            raise
+    with _capturing:
+        earlier, stream = idle.pop() if idle else (None, torch.cuda.Stream(device))
+        with torch.cuda.stream(stream):
+            try:
+                with _recording(earlier.pool() if earlier else None) as graph:
+                    out = step()
+            except RuntimeError:
+                # torch's random generator stays in its capturing state until a capture ends well.
+                with _recording(None):
+                    torch.zeros(1, device="cuda")
+                raise
         del earlier  # under the lock, since that changes the generator too
 
     def replay() -> None:
         graph.replay()
 
-    weakref.finalize(replay, idle.append, graph)
+    weakref.finalize(replay, idle.append, (graph, stream))
     return replay, out
-
-
-@functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream that it meets."""
-    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager

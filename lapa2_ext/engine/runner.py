@@ -14,6 +14,7 @@ from transformers.cache_utils import Cache
 from lapa2_ext.attention.layers import Layers
 from lapa2_ext.attention.share_recorder import ShareRecorder
 from lapa2_ext.control.guidance import guided
+from lapa2_ext.engine import tape
 from lapa2_ext.engine.block_manager import Row
 from lapa2_ext.engine.decode_batch import DecodeBatch, block_table
 from lapa2_ext.engine.kv_cache import BLOCK_SIZE, DecodeCache, KVCache, PrefillCache
@@ -44,9 +45,9 @@ class ModelRunner:
         self.is_pageable = True  # until a prefill shows otherwise
         self._window_warning = WindowWarning(model)
         self._compiled: Callable[..., Tensor] | None = None
-        self._captures = False
+        self._captures = self._tapes = False
         if not models.generation_setting(model, options, "disable_compile"):
-            self._captures = can_capture(model)
+            self._captures, self._tapes = can_capture(model), self._device.type == "cpu"
             if (config := options.get("compile_config")) is not None:
                 # Not its `mode`, whose default would capture graphs of its own.
                 chosen = {x: getattr(config, x) for x in ("fullgraph", "dynamic", "backend")}
@@ -123,7 +124,10 @@ class ModelRunner:
         """For a graph, the rows are padded to a power of two, or to the most that there were."""
         if not (is_alone and (self._captures or self._compiled)):
             batch = DecodeBatch.of(self.model, self._layers, rows)
-            return batch, functools.partial(self._run, ModelRunner.step, batch)
+            eager = functools.partial(self._run, ModelRunner.step, batch)
+            left = min(row.capacity - len(row.tokens) for row in rows)
+            is_taped = self._tapes and len(rows) <= tape.MOST_ROWS and left >= tape.LEAST_STEPS
+            return batch, tape.Taped(eager, self.model) if is_taped else eager
         self._most_rows = max(self._most_rows, len(rows))
         size = min(1 << (len(rows) - 1).bit_length(), self._most_rows)
         batch = DecodeBatch.of(self.model, self._layers, rows, size)

@@ -21,7 +21,7 @@ from lapa2_ext.attention.layers import Layers
 from lapa2_ext.attention.table import SpanTable
 from lapa2_ext.hf import guidance, kept_cache, models, patches, support
 from lapa2_ext.hf.context import CONTEXT, ForwardContext, tracking
-from lapa2_ext.hf.cpu_linear import cpu_linear_layers
+from lapa2_ext.hf.cpu_layers import cpu_layers
 from lapa2_ext.hf.masks import LazyMask
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.preallocation import preallocated
@@ -90,7 +90,7 @@ class GenerateCall:
 
     def _tune(self, cache: object) -> None:
         if self._last is None:
-            self.patches.enter_context(cpu_linear_layers(self._base))
+            self.patches.enter_context(cpu_layers(self._base))
         if cache is not None and self._wants_room:
             self._wants_room = False
             self.patches.enter_context(preallocated(cache))

@@ -4,59 +4,60 @@ A decode step's small-batch GEMMs go to csrc/kernels/cpu/linear.h. On AMD's proc
 leaves AVX-512 unused, so there a prefill's float32 GEMMs go to oneDNN, at twice the speed.
 """
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lapa2_ext import overrides
 from lapa2_ext.ops import kernels
+from lapa2_ext.ops.int8 import Int8Weight
 
 _ONEDNN_ROWS = (96, 128, 192, 256, 384, 512)
+_BFLOAT16_ROWS = 32  # for more, torch is quicker where the processor multiplies bfloat16
 
 
-class _Wanted(threading.local):
-    here = False
+def product_of(layer: Any) -> Callable[[Tensor], Tensor] | None:
+    """For inputs in the layer's dtype. A subclass may be quantised or sharded, and gets None."""
+    if type(layer) not in (nn.Linear, Conv1D):
+        return None
+    weight, bias, ops = layer.weight, layer.bias, torch.ops.lapa2_kernels
+    if bias is not None and not (is_dense(bias) and bias.dtype == weight.dtype):
+        return None
+    if isinstance(weight, Int8Weight):
+        int8_linear, blocks, outputs = ops.int8_linear.default, weight.blocks, weight.outputs
+        return lambda x: int8_linear(x.contiguous(), blocks, outputs, bias)
+    if not (is_dense(weight) and (rows := _most_rows(weight.dtype))):
+        return None
+    matrix = weight.t() if type(layer) is Conv1D else weight
+    stock, linear, most = layer.forward, ops.linear.default, rows * matrix.shape[1]
+
+    def product(x: Tensor) -> Any:
+        if x.numel() <= most:
+            return linear(x.contiguous(), matrix, bias)
+        if x.dtype is torch.float32 and prefers_onednn():
+            return _through_onednn(x, matrix, bias)
+        return stock(x)
+
+    return product
 
 
-_wanted = _Wanted()
-
-
-@contextlib.contextmanager
-def cpu_linear_layers(model: nn.Module) -> Iterator[None]:
-    """Other threads that run the model meanwhile keep torch's own products."""
-
-    @contextlib.contextmanager
-    def patch() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for layer in filter(_suits, model.modules()):
-                stack.enter_context(overrides.Override(_forward_of(layer)).on(layer, "forward"))
-            yield
-
-    outer, _wanted.here = _wanted.here, True
-    try:
-        with overrides.shared(model, "linear layers", patch):
-            yield
-    finally:
-        _wanted.here = outer
-
-
-def _suits(layer: Any) -> bool:
-    """A subclass, or a layer with its own `forward`, may be quantised, sharded or offloaded."""
-    module = kernels.extension()
-    if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
-        return False
-    return not isinstance(module, str) and module.cpu != "portable" and layer.weight.is_cpu
-
-
-def _is_dense(part: Tensor, dtype: torch.dtype) -> bool:
+def is_dense(part: Tensor) -> bool:
     is_plain = type(part) is nn.Parameter and part.layout == torch.strided and part.is_cpu
-    return is_plain and part.dtype == dtype and 1 in part.stride() and part.numel() > 0
+    return is_plain and 1 in part.stride() and part.numel() > 0
+
+
+@functools.cache
+def _most_rows(dtype: torch.dtype) -> int:
+    """Up to which our kernel is quicker than torch's. With AMX, that never holds in bfloat16."""
+    module: Any = kernels.extension()
+    if module.cpu == "portable" or dtype not in (torch.float32, torch.bfloat16):
+        return 0
+    if dtype is torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+        return 0 if torch.cpu._is_amx_tile_supported() else _BFLOAT16_ROWS
+    return int(module.max_linear_rows)
 
 
 @functools.cache
@@ -64,30 +65,6 @@ def prefers_onednn() -> bool:
     cpu = torch.cpu.get_capabilities()
     is_hindered = str(cpu.get("cpu_name")).startswith("AMD") and bool(cpu.get("avx512_f"))
     return is_hindered and torch.backends.mkldnn.is_available()
-
-
-def _forward_of(layer: Any) -> Callable[..., Any]:
-    stock, linear = layer.forward, torch.ops.lapa2_kernels.linear.default
-    module: Any = kernels.extension()
-    has_matrix_unit = torch.cpu._is_amx_tile_supported()  # which torch uses for bfloat16
-    dtypes = (torch.float32,) if has_matrix_unit else (torch.float32, torch.bfloat16)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _wanted.here or kwargs or torch.is_grad_enabled():
-            return stock(*args, **kwargs)
-        (x,), weight, bias = args, layer.weight, layer.bias  # a hook may just have brought these
-        if type(x) is not Tensor or x.dtype not in dtypes or torch.is_autocast_enabled("cpu"):
-            return stock(x)
-        if not (_is_dense(weight, x.dtype) and (bias is None or _is_dense(bias, x.dtype))):
-            return stock(x)
-        weight = weight.t() if type(layer) is Conv1D else weight
-        if 0 < x.numel() <= module.max_linear_rows * weight.shape[1]:
-            return linear(x.contiguous(), weight, bias)
-        if x.numel() and x.dtype is torch.float32 and prefers_onednn():
-            return _through_onednn(x, weight, bias)
-        return stock(x)
-
-    return forward
 
 
 def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

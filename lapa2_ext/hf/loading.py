@@ -12,11 +12,14 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     ProcessorMixin,
     TokenizersBackend,
 )
+
+from lapa2_ext.hf.quantize import quantize
 
 _NUMERIC = re.compile(
     r"\w+_token_id|(max|min)_\w+|num_(beams|return_sequences)|top_[kp]|temperature|\w+_(penalty|size)"
@@ -44,10 +47,14 @@ def has_bfloat16(device: torch.device) -> bool:
 def load(
     name: str, device: torch.device, dtype: str = "auto", kind: Any = AutoModelForCausalLM
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model and its tokenizer. "auto" is float32 on a CPU, else the checkpoint's."""
+    """The model and its tokenizer.
+
+    On a CPU, "auto" is float32, and "int8" computes in it. "quickest" is bfloat16 if that is the
+    checkpoint's own dtype and the processor's. On a GPU, both "auto" and it are the checkpoint's.
+    """
     _require_name(name, "a model")
-    if dtype == "auto" and device.type == "cpu":
-        dtype = "float32"
+    if dtype == "int8" and device.type != "cpu":
+        raise ValueError(f"int8 runs only on a CPU, not on {device}; add --device cpu")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
@@ -63,13 +70,25 @@ def load(
         raise ValueError(f"model {name!r} is not an encoder-decoder, such as T5 or BART")
     tokenizer = load_tokenizer(name)
     try:
-        model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, report = kind.from_pretrained(
+            name, dtype=_loaded_dtype(dtype, config, device), output_loading_info=True
+        )
     except Exception as error:  # each file format has exceptions of its own
         raise ValueError(f"model {name!r} cannot be loaded: {_cause(error)}") from error
     _require_numbers(name, getattr(model, "generation_config", None))
     if report["missing_keys"] and kind is AutoModelForSequenceClassification:
         raise ValueError(f"model {name!r} is not a classifier: its head would be random")
-    return model.to(device).eval(), tokenizer
+    model = quantize(model).float() if dtype == "int8" else model.to(device)
+    return model.eval(), tokenizer
+
+
+def _loaded_dtype(dtype: str, config: PreTrainedConfig, device: torch.device) -> str:
+    if dtype not in ("auto", "quickest", "int8"):
+        return dtype
+    if dtype == "int8" or device.type != "cpu":
+        return "auto"
+    is_lossless = config.dtype == torch.bfloat16 and has_bfloat16(device)
+    return "bfloat16" if dtype == "quickest" and is_lossless else "float32"
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:

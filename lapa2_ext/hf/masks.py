@@ -2,9 +2,12 @@
 
 For a padded batch or a sliding window, transformers builds a mask of queries times keys. Ours gives
 it a tensor that holds only the recipe. Our attention asks that for one block at a time, and a model
-that computes with the mask itself gets the real one.
+that computes with the mask itself gets the real one. On a GPU, a causal mask also says what it
+is, so that the op can take its place.
 """
 
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from lapa2_ext.ops.mask_blocks import MaskBlocks, surveyed
-from lapa2_ext.ops.prefill import BLOCK_ELEMENTS
+from lapa2_ext.ops.mask_blocks import CausalMask, MaskBlocks, of_block, surveyed
+from lapa2_ext.ops.prefill import BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
 
 
 class LazyMask(Tensor):
@@ -53,7 +56,9 @@ def mask(
     is_step = q_length <= 2  # a token, and perhaps its span-masked query
     if is_step and isinstance(q_offset, Tensor):  # to decide on a skip, the host would read it
         options["allow_is_causal_skip"] = False
-    is_small = is_step or batch_size * q_length * kv_length <= BLOCK_ELEMENTS
+    shape, device = (batch_size, 1, q_length, kv_length), options.get("device", "cpu")
+    is_for_op = _is_gpu(device) and _is_causal(mask_function, options.get("local_size"))
+    is_small = is_step or (math.prod(shape) <= BLOCK_ELEMENTS and not is_for_op)
     if is_small or torch.compiler.is_compiling() or options.get("allow_is_bidirectional_skip"):
         small: Tensor | None = masking_utils.sdpa_mask(
             batch_size, q_length, kv_length, *place, **options
@@ -76,10 +81,39 @@ def mask(
         )
         return block
 
-    shape, device = (batch_size, 1, q_length, kv_length), options.get("device", "cpu")
     lazy = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
-    lazy.blocks = surveyed(blocks, batch_size, q_length)
+    if is_for_op and math.prod(shape) <= GPU_BLOCK_ELEMENTS:  # built once, for all layers
+        whole = blocks(slice(None), slice(None))
+        lazy.blocks = of_block(lambda rows, queries: whole[rows, :, queries], whole)
+    else:
+        lazy.blocks = surveyed(blocks, batch_size, q_length)
+    if is_for_op:
+        real = None if padding is None else padding[:, kv_offset : kv_offset + kv_length].bool()
+        lazy.blocks.causal = CausalMask(
+            offset + q_length - kv_offset, real, options.get("local_size")
+        )
     return lazy
+
+
+def _is_gpu(device: torch.device | str) -> bool:
+    return torch.device(device).type != "cpu"
+
+
+def _is_causal(mask_function: Callable[..., Tensor], window: int | None) -> bool:
+    """Whether it is that alone, or that within the sliding window."""
+    if window is None or not inspect.isfunction(mask_function):
+        return window is None and mask_function is masking_utils.causal_mask_function
+    sliding = masking_utils.sliding_window_causal_mask_function(window)
+    return _recipe(mask_function) == _recipe(sliding)
+
+
+def _recipe(part: Any) -> object:
+    """A function as its code and all that it closes over. A tensor equals nothing."""
+    if inspect.isfunction(part):
+        return part.__code__, [_recipe(cell.cell_contents) for cell in part.__closure__ or ()]
+    if isinstance(part, tuple):
+        return [*map(_recipe, part)]
+    return part if isinstance(part, int) else object()
 
 
 def _by_row(mask_function: Callable[..., Tensor], offsets: Tensor) -> Callable[..., Tensor]:

@@ -12,12 +12,19 @@ from lapa2_ext.hf import models
 from lapa2_ext.hf.models import Model
 
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_REMEMBERED = "_lapa2_weight_samples"
 
 
 def origin_of(model: Model) -> Origin:
     samples = _weight_samples(model)
     names = list(samples)[:: max(len(samples) // 8, 1)]
     return Origin(models.base_of(model).name_or_path, {n: samples[n].tolist() for n in names})
+
+
+def remember_weights(model: Model) -> None:
+    """Before they are quantised."""
+    samples = {name: x.clone() for name, x in _weight_samples(model).items()}
+    setattr(models.base_of(model), _REMEMBERED, samples)
 
 
 def sample_of(matrix: Any, rows: int) -> Tensor:
@@ -51,7 +58,7 @@ def _weight_samples(model: Model) -> dict[str, Tensor]:
     """Weights tell a model better than its name: it may be a local copy, or a fine-tuned twin."""
     base = models.base_of(model)
     matrices = {"embeddings": base.get_input_embeddings().weight, **dict(base.named_parameters())}
-    return {
+    return getattr(base, _REMEMBERED, {}) | {
         name: sample_of(weight.detach(), len(weight))
         for name, weight in matrices.items()
         if weight.dim() == 2 and _is_plain(weight)

@@ -99,14 +99,14 @@ def _as_tensor(scale: Tensor | float | None, q: Tensor) -> Tensor | None:
 
 def call_op(x: Inputs) -> tuple[Tensor, Tensor]:
     """The output and the shares. Without `return_share`, the shares have no columns."""
-    if _is_watched(x):
-        result: tuple[Tensor, Tensor] = _op(*x)
+    if is_watched(x):
+        result: tuple[Tensor, Tensor] = OP(*x)
         return result
     check(x)
     return backends.choose(x)(x)
 
 
-def _is_watched(x: Inputs) -> bool:
+def is_watched(x: Inputs) -> bool:
     """Whether anything in torch wants to see the call as one op. If not, the dispatcher's two trips
     back into Python would take longer than attention over a small cache."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
@@ -129,7 +129,7 @@ def _checked(arguments: tuple[Any, ...]) -> Inputs:
     return x
 
 
-def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
+def run_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     x = _checked(arguments)
     return backends.choose(x)(x)
 
@@ -175,7 +175,7 @@ _library.define(
     ") -> (Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag],
 )
-_library.impl("biased_attention", _run, "CompositeExplicitAutograd")
-_op = torch.ops.lapa2_ext.biased_attention.default
-torch.library.register_fake(_op, _fake, lib=_library)
-torch.library.register_autograd(_op, _backward, setup_context=_save, lib=_library)
+_library.impl("biased_attention", run_op, "CompositeExplicitAutograd")
+OP = torch.ops.lapa2_ext.biased_attention.default
+torch.library.register_fake(OP, _fake, lib=_library)
+torch.library.register_autograd(OP, _backward, setup_context=_save, lib=_library)

@@ -13,6 +13,8 @@ from lapa2_ext.ops.lowering import Backend
 KERNEL_DEVICES = ("cuda", "cpu")
 NAMES = ("auto", "cuda", "triton", "cpu", "torch")
 
+_USUAL = self_check.Form(torch.float32, 64)
+
 _warned: set[str] = set()
 
 
@@ -45,11 +47,12 @@ def candidates(device: torch.device, is_decode: bool = True) -> dict[ModuleType,
     return found
 
 
-def describe(device: torch.device) -> str:
+def describe(device: torch.device, form: self_check.Form = _USUAL) -> str:
     """What decodes on this device, and how to get a faster kernel if there is one."""
     reasons: list[str] = []
     for backend, name in candidates(device).items():
-        if (reason := backend.device_obstacle(device)) is None:
+        reason = backend.device_obstacle(device) or self_check.failure(backend, device, form)
+        if reason is None:
             return f"{name}, because {reasons[0]}" if reasons else name
         reasons.append(reason)
     return f"PyTorch, because {'; '.join(reasons) or 'it has no kernel'}"

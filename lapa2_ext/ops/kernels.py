@@ -14,7 +14,6 @@ from lapa2_ext.ops.inputs import Inputs, LayerTensors, as_int32, contiguous, den
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _Op = Callable[..., tuple[Tensor, Tensor]]
-_NVCC = "nvidia-cuda-nvcc nvidia-cuda-cccl"
 _REBUILD = "`pip install --force-reinstall --no-deps .` in a clone builds the faster kernel"
 
 
@@ -24,7 +23,7 @@ def extension() -> ModuleType | str:
     try:
         return importlib.import_module("lapa2_ext._C")
     except ImportError as error:
-        return f"the compiled extension did not load ({error}); with a C++20 compiler, {_REBUILD}"
+        return f"the compiled extension did not load ({error}); with GCC or Clang, {_REBUILD}"
 
 
 @functools.cache
@@ -42,8 +41,16 @@ def device_obstacle(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
     if module.cuda is None:
-        return f"lapa2_ext was built without nvcc; run `pip install {_NVCC}`, then {_REBUILD}"
+        return f"lapa2_ext was built without nvcc; {_getting_nvcc()}, then {_REBUILD}"
     return None
+
+
+def _getting_nvcc() -> str:
+    """A later one than torch's may need a later driver. pip has nvcc only from CUDA 13 on."""
+    version = str(torch.version.cuda)
+    if version.startswith("12."):
+        return f"install the CUDA Toolkit {version}"
+    return f'run `pip install "cuda-toolkit[nvcc,cccl]=={version}.*"`'
 
 
 def unsupported_reason(x: Inputs) -> str | None:

@@ -1,7 +1,7 @@
 """A prefill's mask, one block of queries at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +16,22 @@ Reach = Callable[[slice, slice], slice]
 _SURVEYED_QUERIES = 128
 
 
+class CausalMask(NamedTuple):
+    """Each query sees the keys up to its own, so the op needs no more than this to mask them."""
+
+    end: int  # the keys up to and including the last query's
+    real: Tensor | None = None  # bool [rows, keys], False on padding
+    window: int | None = None
+
+
 class MaskBlocks:
     """`reach` lets a block skip the future, padding and what has slid out of a window. It never
     waits for an accelerator."""
 
-    def __init__(self, block: Block, reach: Reach | None = None) -> None:
-        self.block, self.reach = block, reach
+    def __init__(
+        self, block: Block, reach: Reach | None = None, causal: CausalMask | None = None
+    ) -> None:
+        self.block, self.reach, self.causal = block, reach, causal
 
     def of_queries(self, first: int, stop: int) -> "MaskBlocks":
         def moved(queries: slice) -> slice:

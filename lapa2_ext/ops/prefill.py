@@ -23,8 +23,10 @@ from lapa2_ext.ops.inputs import Inputs, full_bias, scale_for
 from lapa2_ext.ops.mask_blocks import MaskBlocks, causal, of_block
 from lapa2_ext.ops.pytorch import SpanQuery
 
-BLOCK_ELEMENTS = 2**22  # of a mask or of explicit weights, unless one row's block needs more
-_FLASH_QUERIES, _EXPLICIT_QUERIES = 512, 128  # in a block
+# Of a mask or of explicit weights, unless one row's block needs more. A CPU's blocks should stay in
+# its cache, and a GPU's should take few launches.
+BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS = 2**22, 2**26
+_FLASH_QUERIES, _EXPLICIT_QUERIES = 512, 128  # in a block on a CPU, and at least so many on a GPU
 
 
 class Options(NamedTuple):
@@ -101,6 +103,13 @@ def prefill_attention(
         mask = causal(queries, k) if mask is None else mask
         out, _, weights = _in_blocks(q, k, v, inside, bias, mask, options, cost)
     return Attended(out[..., :value_dim], out[..., first : first + n].float(), weights)
+
+
+def unbiased_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: MaskBlocks | None, options: Options
+) -> Attended:
+    no_span = k.new_empty(len(k), 0, k.shape[2], dtype=torch.bool), q[:, :1, :, :0].float()
+    return prefill_attention(q, k, v, *no_span, mask, options)
 
 
 def _with_gains(
@@ -224,10 +233,15 @@ def _in_blocks(
     is_flash = options.suit_flash and gains is None
     (rows, heads, queries, _), keys = q.shape, k.shape[2]
     height = min(queries, _FLASH_QUERIES if is_flash else _EXPLICIT_QUERIES)
-    depth = max(BLOCK_ELEMENTS // (height * cost), 1)
+    most = BLOCK_ELEMENTS if q.is_cpu else GPU_BLOCK_ELEMENTS // (1 if is_flash else 2)
+    height = height if q.is_cpu else min(queries, max(most // cost, height))
+    depth = max(most // (height * cost), 1)
+    share = bias.new_zeros(rows, heads, queries, inside.shape[1] * (gains is not None))
+    if is_flash and height == queries and depth >= rows:
+        block = mask.block(slice(0, rows), slice(0, queries))[..., :keys]
+        return Attended(_flash(q, k, v, block, options), share)
     trims = (height < queries or depth < rows) and not torch.compiler.is_compiling()
     out = v.new_zeros(rows, heads, queries, v.shape[3])
-    share = bias.new_zeros(rows, heads, queries, inside.shape[1] * (gains is not None))
     all_weights = q.new_zeros(rows, heads, queries, keys) if options.return_weights else None
 
     for row, query in itertools.product(range(0, rows, depth), range(0, queries, height)):

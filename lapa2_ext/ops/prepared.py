@@ -4,12 +4,24 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lapa2_ext.ops import backends, kernels, triton_backend
+from lapa2_ext.ops import attention, backends, kernels, triton_backend
 from lapa2_ext.ops.inputs import Inputs, LayerTensors, check
+from lapa2_ext.ops.lowering import Backend
 
 # Writes the output to a tensor of q's shape, with any strides but the last. The layer's tensors
 # must have the shapes, strides and dtypes of those that it was prepared for.
 Prepared = Callable[[LayerTensors, Tensor], object]
+
+
+def repeatable(x: Inputs) -> Callable[[LayerTensors], tuple[Tensor, Tensor]]:
+    """As `call_op`, for the calls whose tensors have the shapes and dtypes of these."""
+    run: Backend = attention.call_op
+    if not attention.is_watched(x):
+        check(x)
+        if (run := backends.choose(x)) is kernels.attend:
+            launch = kernels.launcher(x)
+            return lambda own: launch(own, None)
+    return lambda own: run(x._replace(**own._asdict()))
 
 
 def prepare(x: Inputs) -> Prepared:

@@ -181,7 +181,8 @@ def _tiles(x: Inputs, itemsize: int, chip: Target) -> dict[str, int]:
         return max(1 << (least - 1).bit_length(), 16)
 
     most = _TILE_BYTES // (power_of_two(max(x.q.shape[3], x.v.shape[3])) * itemsize)
-    room = most if x.span_q is None else max(most // 2, 16)  # the two queries share a tile's bytes
+    # Turing has no room for two whole tiles of queries. Hopper's wgmma needs them whole.
+    room = most if x.span_q is None or chip.capability >= (8, 0) else max(most // 2, 16)
     if x.query_start is None:
         room = min(room, power_of_two(x.q.shape[1] // x.k.shape[1] * x.q.shape[2]))
     side = 64 if chip.capability >= (8, 0) else 32  # without tensor cores, larger tiles spill

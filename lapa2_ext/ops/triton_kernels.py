@@ -200,6 +200,7 @@ def attend(
 
     span_begins, span_ends, biases, gains, take_span_q = (), (), (), (), ()
     first_biased, last_biased = kv_head * 0 + keys, kv_head * 0
+    has_pass = real
     own_biases = _start_of(bias, (bias_row, bias_head, bias_query), row, head, query)
     for s in tl.static_range(SPANS):
         span_begin = _clamped(tl.load(spans + (row * SPANS + s) * 2), keys)
@@ -225,7 +226,9 @@ def attend(
         last_biased = tl.maximum(last_biased, tl.max(tl.where(acts, span_end, 0)))
         if s < FLOORS:
             floor = floors + ((slab * queries + query) * FLOORS + s) * 3
-            span_end = tl.where(tl.load(floor + 2, mask=real, other=0.0) == 0, 0, span_end)
+            has_floor = tl.load(floor + 2, mask=real, other=0.0) != 0
+            has_pass = tl.where(own_pass == 1 + s, has_floor, has_pass)
+            span_end = tl.where(has_floor, span_end, 0)
             begin = tl.where(own_pass == 1 + s, tl.maximum(begin, span_begin), begin)
             end = tl.where(own_pass == 1 + s, tl.minimum(end, span_end), end)
 
@@ -303,9 +306,10 @@ def attend(
     else:
         index = (vector * tl.num_programs(2) + own_pass) * record_count + split
         record = records + (index + tl.where(is_shared, splits, 0)) * (2 + SPANS + VALUE_SIZE)
-        tl.store(record, highest, mask=real)
-        tl.store(record + 1, total, mask=real)
-        _store_fields(record + 2, record + 2 + SPANS, on_spans, values, real, SPANS, VALUE_SIZE)
+        tl.store(record, highest, mask=has_pass)
+        tl.store(record + 1, total, mask=has_pass)
+        has_keys = has_pass & (total != 0)
+        _store_fields(record + 2, record + 2 + SPANS, on_spans, values, has_keys, SPANS, VALUE_SIZE)
 
 
 @triton.jit
@@ -324,8 +328,9 @@ def _merged(
         raised = tl.maximum(highest, tl.max(maxima))
         keep, factor = _weight(highest, raised), _weight(maxima, raised)
         highest = raised
-        total = total * keep + tl.sum(factor * tl.load(record + 1, mask=real, other=0.0))
-        fields, wanted = record[:, None] + 2, real[:, None]
+        totals = tl.load(record + 1, mask=real, other=0.0)
+        total = total * keep + tl.sum(factor * totals)
+        fields, wanted = record[:, None] + 2, totals[:, None] != 0
         part = tl.load(fields + span, mask=wanted & (span < SPANS), other=0.0)
         on_spans = on_spans * keep[:, None] + tl.sum(factor[:, None] * part, 0)[None, :]
         rest = tl.load(fields + SPANS + column, mask=wanted & (column < VALUE_SIZE), other=0.0)
@@ -347,8 +352,9 @@ def merge(
     sink = 0.0 if sinks is None else _weight(tl.load(sinks + head), highest)
     before_floors = tl.maximum(total + sink, 1e-37)
     for s in tl.static_range(FLOORS):
-        span = _merged(own + (1 + s) * one_pass, record_count, SPANS, VALUE_SIZE)
         floor = floors + ((slab * queries + query) * FLOORS + s) * 3
+        count = tl.where(tl.load(floor + 2) != 0, record_count, 0)
+        span = _merged(own + (1 + s) * one_pass, count, SPANS, VALUE_SIZE)
         factor = _weight(span[0], highest)
         lack = tl.log(tl.load(floor) / tl.maximum(span[1] * factor / before_floors, 1e-37))
         extra = _clamped(lack, tl.maximum(tl.load(floor + 1), 0.0)) * tl.load(floor + 2)

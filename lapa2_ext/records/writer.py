@@ -2,13 +2,14 @@
 
 import contextlib
 import csv
-import fcntl
 import os
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import filelock
 
 from lapa2_ext.records.results import Line, layout_for
 
@@ -32,17 +33,16 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     def __init__(self, path: Path | None, columns: Sequence[str]) -> None:
         self._path, self._layout = path, layout_for(path, columns)
-        self._file: BinaryIO = sys.stdout.buffer if path is None else path.open("ab", buffering=0)
+        mode = (
+            "ab" if path is not None and path.exists() and not path.is_file() else "a+b"
+        )  # a pipe
+        self._file: Any = sys.stdout.buffer if path is None else path.open(mode, buffering=0)
         self._is_file = path is not None and path.is_file()
         self._kept: int | None = 0  # bytes; None once the rest has been cut off
-        if self._is_file:
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            if self._is_file and not filelock.lock_descriptor(self._file.fileno(), blocking=False):
                 self._file.close()
-                raise RuntimeError(f"another job is writing to {path}") from None
-            except OSError:
-                pass  # some network file systems have no locks
+                raise RuntimeError(f"another job is writing to {path}")
 
     def __exit__(self, *_: object) -> None:
         if self._path is not None:
@@ -94,8 +94,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         """Each whole result, with the offset of its end."""
         if self._path is None or not self._is_file:
             return
-        with self._path.open("rb") as file:
-            self._require_opening(self._layout.header)
+        self._require_opening(self._layout.header)
+        with self._reading() as file:
             end = file.seek(len(self._layout.header))
             for number, data in enumerate(self._layout.split(file), start=1):
                 try:
@@ -106,9 +106,15 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     def _require_opening(self, opening: bytes) -> None:
         if self._path is not None and self._is_file:
-            with self._path.open("rb") as file:
+            with self._reading() as file:
                 if not opening.startswith(file.read(len(opening))):
                     raise self._refusal("it does not begin like the results of this input")
+
+    def _reading(self) -> BinaryIO:
+        """From the start, through the locked descriptor: on Windows, the lock bars all others."""
+        file = os.fdopen(self._file.fileno(), "rb", closefd=False)
+        file.seek(0)
+        return file
 
     def _require_same(self, stored: Line, line: Line, row: int) -> None:
         for name in [name for name in (*line, *stored) if name not in (*_OUTCOME, DIGEST)]:

@@ -16,11 +16,12 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, Trito
 from lapa2_ext.attention.layers import Layers
 from lapa2_ext.ops import backends, triton_backend
 from lapa2_ext.ops.inputs import FLOAT8, MAX_DECODE_QUERIES
+from lapa2_ext.ops.self_check import Form
 from lapa2_ext.serving import checkpoints, plugin
 from lapa2_ext.serving.planner import Planner
 from lapa2_ext.serving.requests import Requests
 from lapa2_ext.serving.rotations import rotations_of
-from lapa2_ext.serving.steps import Layer, Step
+from lapa2_ext.serving.steps import Layer, Step, most_scratch
 
 _log = init_logger("vllm.lapa2")  # vLLM shows only its own loggers
 
@@ -44,7 +45,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         )
         self._layers = _layers_of(names, config, device)
         is_float8 = config.compilation_config.static_forward_context[names[0]].impl.is_float8
-        kernel = backends.describe(device)
+        kernel = backends.describe(device, Form(config.model_config.dtype, spec.head_size))
         if is_float8:
             kernel = f"{'Triton' if device.type == 'cuda' else 'PyTorch'}, since the cache is FP8"
         _log.info_once("lapa2 decodes with %s", kernel)
@@ -64,7 +65,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         batch = common_attn_metadata
         if batch.causal is not True or batch.positions is None or batch.req_idx is None:
             raise RuntimeError("lapa2 cannot steer this model: its attention is not plainly causal")
-        requests = batch.num_reqs
+        requests, lengths = batch.num_reqs, batch.seq_lens_cpu_upper_bound
         step = self._planner.plan(
             self._requests.rows(batch.req_idx, requests),
             batch.query_start_loc_cpu.numpy(),
@@ -73,6 +74,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
             batch.query_start_loc,
             batch.seq_lens[:requests],
             batch.block_table_tensor[:requests],
+            None if lengths is None else lengths[:requests].numpy(),
         )
         return Metadata(step, self._layers)
 
@@ -146,6 +148,8 @@ class Impl(TritonAttentionImpl):  # type: ignore[misc]
         if attn_metadata is None:  # vLLM is measuring its memory, or we are probing
             if self.probed is not None:
                 self.probed.append(query.clone())
+            # The KV cache gets all the memory that this pass leaves, and it steers nothing.
+            query.new_empty(most_scratch(query), dtype=torch.uint8)
             return output.zero_()
         k, v = (kv_cache.view(FLOAT8) if self.is_float8 else kv_cache).chunk(2, dim=3)
         attn_metadata.step.run_layer(query, k, v, output, attn_metadata.layers[layer.layer_name])

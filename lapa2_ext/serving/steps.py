@@ -9,6 +9,7 @@ from lapa2_ext.attention.layers import LayerSteering
 from lapa2_ext.attention.rotation import PositionShift, Rotation
 from lapa2_ext.ops.inputs import Inputs, LayerTensors
 from lapa2_ext.ops.prepared import Prepared, prepare
+from lapa2_ext.serving.biases import MAX_FLOORS, MAX_SPANS
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,23 @@ class Step:
 
     calls: list[OpCall]
     shift: Tensor | None  # float32 [tokens, 1]: each one's position shift
+    shifted: Tensor | None = None  # if only a few tokens can have one, their numbers
     shifts: dict[Rotation, PositionShift] = field(default_factory=dict)
 
     def run_layer(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, layer: Layer) -> None:
         """`q` and `out` are [tokens, heads, size], and may end in padding."""
-        unpadded = q if self.shift is None or len(q) == len(self.shift) else q[: len(self.shift)]
-        span_q = layer.steering.shifted(unpadded, self.shift, self.shifts)
+        span_q = None
+        if self.shift is not None and (shift := layer.steering.shift(self.shift, self.shifts)):
+            if self.shifted is not None:
+                span_q = q.index_copy(0, self.shifted, shift(q.index_select(0, self.shifted)))
+            else:
+                span_q = shift(q if len(q) == len(self.shift) else q[: len(self.shift)])
         for call in self.calls:
             call.launch(q, span_q, k, v, out, layer)
+
+
+def most_scratch(q: Tensor) -> int:
+    """The bytes that a layer may allocate for so many queries: two copies for the position shift,
+    and the records of a prefill with floors."""
+    tokens, heads, size = q.shape
+    return 2 * q.nbytes + tokens * heads * (1 + MAX_FLOORS) * (2 + MAX_SPANS + size) * 4

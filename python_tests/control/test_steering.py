@@ -45,3 +45,20 @@ def test_a_list_of_lists_has_one_for_each_row():
         ((Span("a"),), ("x", "y"), 1),
         (None, ("x", "y"), 2),
     ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"boost": 1e300},
+        {"alpha": -1e300},
+        {"boost": 1e20, "alpha": 1e20},
+        {"guidance": 1e39},
+        {"boost": 1e20, "spans": [{"text": "a", "boost": 1e20}]},
+        {"schedule": {"name": "Constant", "value": 1e39}},
+    ],
+    ids=str,
+)
+def test_a_bias_that_float32_cannot_hold_is_refused(settings):
+    with pytest.raises(ValueError, match="must lie within"):
+        Steering.from_json(settings)

@@ -17,9 +17,10 @@ from lapa2_ext.engine.runner import ModelRunner
 pytestmark = pytest.mark.filterwarnings("ignore:from token", "error:the model's step runs without")
 
 TOKENIZER = letter_tokenizer()
-CHATS = [chat("ABCD" * 17, "EF"), chat("ABCD" * 17, "GHHG")]
+CHATS = [chat("ABCD" * 17, "a", "cd", "EF"), chat("ABCD" * 17, "ab", "c", "GHHG")]
 SETTINGS = {
     "the default for rules": {},
+    "calibrated heads": {"heads": True},
     "guidance": {"guidance": 1},
     "a floor in the kernel": {"schedule": HeadFloor(0.95), "num_return_sequences": 2},
     "a floor in Python": {"schedule": ShareFloor(0.95)},
@@ -50,14 +51,14 @@ def scores(model, **options):
 
 
 def letters_model(family, device, **changes):
-    return tiny(family, vocab_size=len(NAMES), **changes).to(device)
+    return tiny(family, vocab_size=len(NAMES), max_position_embeddings=256, **changes).to(device)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
 def test_a_replay_equals_the_step(family, setting, device, steps, tmp_path):
     model, options = letters_model(family, device), SETTINGS[setting]
-    if "schedule" not in options:
+    if "heads" in options:
         random_heads(model, tmp_path / "heads")
         options = options | {"heads": tmp_path / "heads"}
     replayed = scores(model, **options)

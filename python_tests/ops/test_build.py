@@ -79,4 +79,4 @@ def test_without_a_compiler(tmp_path, is_required):
         command, env=os.environ | settings, cwd=tmp_path, capture_output=True, text=True, check=True
     )
     assert used.stdout.startswith("8.0") and "backend     PyTorch, because" in used.stdout
-    assert all("with a C++20 compiler, `pip install" in x for x in (used.stdout, used.stderr))
+    assert all("with GCC or Clang, `pip install" in x for x in (used.stdout, used.stderr))

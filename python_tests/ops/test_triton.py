@@ -28,7 +28,8 @@ CALLS = [
     {"dtype": torch.float16, "size": 256, "queries": 70, "mask": lambda row, key: key > row}
     | {"gain": (70,), "span_q": True},
     {"dtype": torch.float32, "size": 80, "spans": (), "packed": True},
-    {"dtype": torch.bfloat16, "size": 128, "keys": 64, "block_size": 16, "packed": True},
+    {"dtype": torch.bfloat16, "size": 128, "keys": 64, "block_size": 16, "packed": True}
+    | {"gain": (), "span_q": True},
     {"dtype": torch.bfloat16, "size": 128, "keys": 64, "block_size": 16, "float8": True},
 ]
 
@@ -41,10 +42,13 @@ def compile_for(capability):
         x = make_inputs(**{name: value for name, value in call.items() if name != "packed"})
         if "packed" in call:
             x |= {"q": x["q"].transpose(0, 2), "query_start": torch.arange(3)}
+            x |= {"span_q": x["span_q"].transpose(0, 2)} if "span_q" in call else {}
         triton_backend.attend(Inputs(**x, return_share=True))
     for (name, _), code in variants.items():
         assert code.asm["cubin"] and code.metadata.shared <= SHARED_BYTES[capability]
         print(name, "cp.async.cg" in code.asm["ptx"])
+    default_prefill = [*variants.values()][4].asm["ptx"]
+    assert ("wgmma" in default_prefill) == (capability == 90)
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

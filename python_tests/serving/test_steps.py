@@ -1,11 +1,15 @@
 """A step of vLLM's batch, with no vLLM: what a captured graph needs, and the schedules' numbers."""
 
+import collections
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from support.attention import make_inputs
 from support.steps import HEADS, KEYS, PROMPT, REQUESTS, rotation_on
 from support.tape import Tape
+from support.work import Work
 
 from lapa2_ext import Constant
 from lapa2_ext.attention.attend import layer_attention
@@ -18,7 +22,7 @@ from lapa2_ext.ops import backends, triton_backend
 from lapa2_ext.ops.lowering import gathered
 from lapa2_ext.serving import biases
 from lapa2_ext.serving.planner import Planner
-from lapa2_ext.serving.steps import Layer
+from lapa2_ext.serving.steps import Layer, most_scratch
 
 
 class Batch:
@@ -44,7 +48,7 @@ class Batch:
         starts = np.cumsum([0, *counts])
         tensors = positions, self.kv_len.new_tensor(starts), self.kv_len, self.table
         with HostSyncs() as syncs:
-            parts = self.planner.plan(rows, starts, max(counts), *tensors)
+            parts = self.planner.plan(rows, starts, max(counts), *tensors, np.array(lengths))
         assert self.q.is_cuda or not syncs.found
         return parts
 
@@ -115,10 +119,52 @@ def test_a_captured_step_follows_the_batch(device, queries):
         ([0, 1, 2, 3], [41, 96, 70, 55], 4),
         ([4, 0, 4, 2], [40, 50, 90, 55], 4),
         ([2, 1, 0, 0], [44, 60, 0, 0], 2),
+        ([0, 0, 0, 0], [45, 61, 50, 50], 4),
+        ([0, 4, 0, 0], [45, 61, 50, 50], 4),
     ):
         batch.plan(order, lengths, [queries] * real + [0] * (4 - real))
         replay()
         batch.check()
+
+
+@pytest.fixture
+def idle_kernels(monkeypatch):
+    """Triton's launches as on an H100, up to the kernels themselves."""
+    idle = collections.defaultdict(lambda: lambda *_, **__: None)
+    monkeypatch.setattr(backends, "kernel_for", lambda _: triton_backend)
+    monkeypatch.setattr(triton_backend, "module", lambda: SimpleNamespace(attend=idle, merge=idle))
+    monkeypatch.setattr(triton_backend, "target", lambda _: triton_backend.Target(396, (9, 0)))
+
+
+def planned_on_meta(request, counts):
+    """With Llama-3-8B's heads. Returns the work of the plan and that of a layer."""
+    rows = np.zeros((len(counts), biases.MAX_SPANS, len(Column)), np.float32)
+    rows[:, : len(request)] = biases.rows_of(request, max(counts))
+    starts, planner = np.cumsum([0, *counts]), Planner(256, 1, False, True, torch.device("meta"))
+    with torch.device("meta"):
+        tensors = [torch.empty(x, dtype=torch.int32) for x in (sum(counts), len(starts), len(rows))]
+        table, q = torch.empty(len(rows), 512).int(), torch.empty(sum(counts), 32, 128).bfloat16()
+        cache, out = q.new_empty(9, 8, 16, 128), torch.empty_like(q)
+    layer = Layer(32, LayerSteering(rotation_on("meta", 128), True))
+    with Work() as planning:
+        step = planner.plan(rows, starts, max(counts), *tensors, table, np.array(counts))
+    step.run_layer(q, cache, cache, out, layer)
+    with Work() as running:
+        step.run_layer(q, cache, cache, out, layer)
+    return planning, running, q
+
+
+@pytest.mark.parametrize("counts", [[1] * 256, [1] * 200 + [4000] * 2], ids=["decode", "mixed"])
+def test_a_step_that_steers_nothing_plans_next_to_nothing(counts, idle_kernels):
+    assert len(planned_on_meta([], counts)[0].launches) <= (max(counts) > 1)
+
+
+@pytest.mark.parametrize("kind", [2, 4], ids=["floor", "default"])
+def test_a_prefill_keeps_within_the_scratch_that_vllm_is_told_of(kind, idle_kernels):
+    """Only the steered tokens are rotated, so the default takes one copy of the queries."""
+    _, running, q = planned_on_meta(REQUESTS[kind], [4096] * 2)
+    assert running.scratch <= (most_scratch(q) if kind == 2 else 1.02 * q.nbytes)
+    assert running.scratch > q.nbytes
 
 
 def test_a_blocks_hash_covers_what_acts_on_it():

@@ -26,9 +26,9 @@ REQUESTS = [
 ]
 
 
-def rotation_on(device):
-    (source := torch.nn.Module()).register_buffer("inv_freq", 0.7 ** torch.arange(32.0))
-    column = torch.arange(64, device=device)
+def rotation_on(device, size=64):
+    (source := torch.nn.Module()).register_buffer("inv_freq", 0.7 ** torch.arange(size / 2))
+    column = torch.arange(size, device=device)
     return Rotation(
         Frequencies(source.to(device), "inv_freq"), column // 2, column ^ 1, column % 2 * 2 - 1
     )

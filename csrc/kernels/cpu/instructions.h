@@ -18,12 +18,18 @@ namespace {
 
 #if defined(__AVX512BF16__)
 constexpr char kIsaName[] = "AVX-512 with bf16";
+#elif defined(__AVX512VNNI__)
+constexpr char kIsaName[] = "AVX-512 with VNNI";
 #elif defined(__AVX512F__)
 constexpr char kIsaName[] = "AVX-512";
+#elif defined(__AVXVNNI__)
+constexpr char kIsaName[] = "AVX2 with VNNI";
 #elif defined(__AVX2__)
 constexpr char kIsaName[] = "AVX2";
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 constexpr char kIsaName[] = "NEON with bf16";
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr char kIsaName[] = "NEON with dotprod";
 #elif defined(__aarch64__)
 constexpr char kIsaName[] = "NEON";
 #else
@@ -98,6 +104,59 @@ inline Floats multiply_add(Floats sums, Pairs a, Pairs b) {
 }
 #else
 constexpr bool kMultipliesPairs = false;
+#endif
+
+// To each lane of `sums`, `multiply_add` adds the four products of its 8-bit integers. VNNI takes
+// its weights unsigned, and so with an offset.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr int kWeightOffset = 128;
+using Quads = Ints;
+inline Quads weight_quads(Ints bytes) { return bytes ^ static_cast<int32_t>(0x80808080); }
+inline Quads input_quads(Ints bytes) { return bytes; }
+inline Ints multiply_add(Ints sums, Quads w, Quads x) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
+#else
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(w), __m256i(x)));
+#endif
+}
+#elif defined(__aarch64__)
+constexpr int kWeightOffset = 0;
+using Quads = int8x16_t;
+inline Quads weight_quads(Ints bytes) { return vreinterpretq_s8_s32(bytes); }
+inline Quads input_quads(Ints bytes) { return weight_quads(bytes); }
+inline Ints multiply_add(Ints sums, Quads w, Quads x) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sums, w, x);
+#else
+  // No value is -128, so the sum of two products fits in 16 bits.
+  const int16x8_t low = vmull_s8(vget_low_s8(w), vget_low_s8(x)), high = vmull_high_s8(w, x);
+  return vpadalq_s16(sums, vpaddq_s16(low, high));
+#endif
+}
+#else
+constexpr int kWeightOffset = 0;
+using Shorts = int16_t __attribute__((vector_size(4 * kWidth)));
+struct Quads {
+  Shorts even, odd;
+};
+inline Quads weight_quads(Ints bytes) {
+  return {(Shorts(bytes) & 0x7f) - (Shorts(bytes) & 0x80), Shorts(bytes) >> 8};
+}
+inline Quads input_quads(Ints bytes) { return weight_quads(bytes); }
+inline Ints pair_products(Shorts a, Shorts b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  const Ints products = Ints(a * b);
+  return (Ints(Pairs(products) << 16) >> 16) + (products >> 16);
+#endif
+}
+inline Ints multiply_add(Ints sums, Quads w, Quads x) {
+  return sums + pair_products(w.even, x.even) + pair_products(w.odd, x.odd);
+}
 #endif
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/llama_layers.h"
 #include "host_floats.h"
 #include "records.h"
 
@@ -24,6 +25,20 @@ void for_each_task(const Threads& threads, int64_t count, double work, Task task
   count > 1 && work >= kMinParallelWork ? threads.run(threads.count, take_tasks) : take_tasks();
 }
 
+// The same for small tasks, of which neighbours read neighbouring memory. A thread takes a run of
+// them at a time, and the runs shrink towards the end, so that the threads finish together.
+template <class Task>
+void for_each_range(const Threads& threads, int64_t count, double work, Task task) {
+  std::atomic<int64_t> next = 0;
+  for_each_task(threads, std::min<int64_t>(count, threads.count), work, [&](int64_t) {
+    for (int64_t first = next; first < count; first = next) {
+      const int64_t stop = first + 1 + (count - first) / (2 * threads.count);
+      if (!next.compare_exchange_weak(first, stop, std::memory_order_relaxed)) continue;
+      while (first < stop) task(first++);
+    }
+  });
+}
+
 float weight(float logit, float max) { return std::exp(logit - (max == -INFINITY ? 0 : max)); }
 
 void add_record(const Params& p, float* target, const float* record, float factor) {
@@ -33,7 +48,7 @@ void add_record(const Params& p, float* target, const float* record, float facto
 // Merges the records of one pass into the first.
 float* merged(const Params& p, int vector, int pass) {
   float* first = record_at(p, vector, pass, 0);
-  for (int i = 1; i < p.plan.records; ++i) {
+  for (int i = 1; i < records_in(p, pass); ++i) {
     float* other = record_at(p, vector, pass, i);
     if (other[kRecordMax] > first[kRecordMax]) std::swap(first, other);
     add_record(p, first, other, weight(other[kRecordMax], first[kRecordMax]));
@@ -71,10 +86,9 @@ Plan choose_plan(const Params& p, int threads) {
 }
 
 void run_attention(const Params& p, const Threads& threads, const Isa& isa) {
-  const int blocks = blocks_per_pass(p);
   const double columns = static_cast<double>(p.vectors()) * p.size;
-  for_each_task(threads, int64_t{blocks} * passes(p), columns * p.keys, [&](int64_t task) {
-    const Work work(p, static_cast<int>(task % blocks), static_cast<int>(task / blocks));
+  for_each_task(threads, block_count(p), columns * p.keys, [&](int task) {
+    const Work work(p, {p.plan, task});
     float own[kTileVectors][kRecordOut + kMaxHeadSize], *records[kTileVectors];
     const auto number = [&](int i) { return p.number(work.vector(p, i)); };
     for (int i = 0; i < work.vectors; ++i) {
@@ -100,6 +114,29 @@ void run_linear(const Linear& p, const Threads& threads, const Isa& isa) {
   const double work = static_cast<double>(p.inputs) * p.outputs;
   for_each_task(threads, ceil_div(p.outputs, width), work, [&](int range) {
     isa.multiply(p, range * width, std::min((range + 1) * width, p.outputs));
+  });
+}
+
+void run_int8_linear(const Int8Linear& p, const Threads& threads, const Isa& isa) {
+  const double elements = static_cast<double>(p.rows) * p.inputs;
+  for_each_range(threads, p.rows, elements, [&](int row) { isa.quantize(p, row); });
+  const int64_t panels = p.panels();
+  for_each_range(threads, ceil_div(p.rows, kBandRows) * panels, elements * p.outputs,
+                 [&](int64_t task) { isa.multiply_int8(p, task / panels, task % panels); });
+}
+
+void run_rms_norm(const RmsNorm& p, const Threads& threads) {
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    for_each_range(threads, p.rows, 1.0 * p.rows * p.size,
+                   [&](int64_t row) { normalize_row<T>(p, row); });
+  });
+}
+
+void run_rotary(const Rotary& p, const Threads& threads) {
+  const int tokens = p.rows * p.tokens;
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    for_each_range(threads, tokens, 1.0 * tokens * p.heads * p.size,
+                   [&](int token) { rotate_token<T>(p, token / p.tokens, token % p.tokens); });
   });
 }
 

@@ -1,6 +1,7 @@
 // The host's entry to the CPU kernels.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <vector>
 
@@ -22,6 +23,58 @@ struct Linear {
   void* out;         // [rows, outputs], contiguous
 };
 
+// 8-bit weights come in blocks of inputs, and each block of each output has a scale of its own.
+// lapa2_ext/ops/int8.py packs them, with zeros past the matrix's edges.
+constexpr int kBlockInputs = 32, kPanelOutputs = 32;
+constexpr int kBandRows = 64;  // of one task
+
+struct WeightBlock {
+  int8_t values[kBlockInputs / 4][kPanelOutputs][4];
+  BFloat16 scales[kPanelOutputs];
+};
+
+struct RowBlock {
+  int8_t values[kBlockInputs];
+  float scale;
+  int32_t start;  // of each sum: it cancels an offset that the instructions need on the weights
+};
+
+// The same product for any number of rows, in any of the three dtypes.
+struct Int8Linear {
+  DType dtype;
+  int rows, inputs, outputs;
+  const void* x;
+  const WeightBlock* weight;  // [panels, blocks]
+  const void* bias;
+  void* out;
+  RowBlock* workspace;  // rows * blocks: the quantised x, as [bands, blocks, the band's rows]
+
+  int blocks() const { return ceil_div(inputs, kBlockInputs); }
+  int panels() const { return ceil_div(outputs, kPanelOutputs); }
+  int rows_of(int band) const { return std::min(kBandRows, rows - band * kBandRows); }
+  RowBlock* band(int band) const { return workspace + int64_t{band} * kBandRows * blocks(); }
+};
+
+// x and out are [rows, size], and contiguous.
+struct RmsNorm {
+  DType dtype;
+  int64_t rows;
+  int size;
+  float epsilon;
+  const void *x, *weight;
+  void* out;
+};
+
+// out = x cos + rotate_half(x) sin, contiguous in the shape of x.
+struct Rotary {
+  DType dtype;
+  int rows, heads, tokens, size;
+  View x;
+  const void *cos, *sin;     // [rows or 1, tokens, size]
+  int64_t angle_row_stride;  // in tokens
+  void* out;
+};
+
 // One thread's pieces of work, compiled for one instruction set.
 struct Isa {
   const char* name;
@@ -29,6 +82,8 @@ struct Isa {
   void (*attend)(const Params& p, const Work& work, float* const* records);
   // A range of the outputs, for all rows.
   void (*multiply)(const Linear& p, int begin, int end);
+  void (*quantize)(const Int8Linear& p, int row);
+  void (*multiply_int8)(const Int8Linear& p, int band, int panel);
 };
 
 // Those that both this build and this processor have. The last is the best.
@@ -45,5 +100,8 @@ Plan choose_plan(const Params& p, int threads);
 
 void run_attention(const Params& p, const Threads& threads, const Isa& isa = isas().back());
 void run_linear(const Linear& p, const Threads& threads, const Isa& isa = isas().back());
+void run_int8_linear(const Int8Linear& p, const Threads& threads, const Isa& isa = isas().back());
+void run_rms_norm(const RmsNorm& p, const Threads& threads);
+void run_rotary(const Rotary& p, const Threads& threads);
 
 }  // namespace lapa2::cpu

@@ -32,7 +32,7 @@ class Prefetcher {
 
   void advance(int pace) {
     for (credit_ += pace; credit_ >= 256; credit_ -= 256) {
-      __builtin_prefetch(reinterpret_cast<const void*>(row_ + at_), 0, 2);
+      prefetch_once(row_ + at_);
       at_ += kCacheLine;
       if (at_ >= row_bytes_) at_ = 0, row_ += stride_;
     }

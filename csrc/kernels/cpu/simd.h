@@ -11,12 +11,19 @@ namespace lapa2::cpu {
 namespace {
 
 constexpr int kCacheLine = 64;
+// Adding this rounds a small float to a whole number, which the sum's low bits then hold.
+constexpr float kRounder = 0x1.8p23f;
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 inline void store(float* target, Floats x) { std::memcpy(target, &x, sizeof x); }
+
+// For weights, which should not push the interpreter's own data out of the caches.
+inline void prefetch_once(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 0);
+}
 
 // A count of elements that fills a register. Any other is an int, and is less.
 struct Whole {};
@@ -125,8 +132,7 @@ inline float max_lanes(Floats x) {
 
 // exp(x) for x <= 0. NaN stays NaN. Below -80 it gives 0, which keeps slow subnormals away.
 inline Floats exp_nonpositive(Floats x) {
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold.
-  constexpr float kRounder = 0x1.8p23f;
+  // x = n ln 2 + r, for a whole n.
   const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
   Floats series = splat(1.f / 720);  // Taylor's; |r| <= 0.35 leaves an error below 2e-7

@@ -3,11 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.models import tiny
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
-from lapa2_ext.hf.cpu_linear import cpu_linear_layers
+from lapa2_ext.hf.cpu_layers import cpu_layers
 from lapa2_ext.ops import kernels
 
 pytestmark = pytest.mark.skipif(kernels.extension().cpu == "portable", reason="needs SIMD")
@@ -16,8 +17,13 @@ pytestmark = pytest.mark.skipif(kernels.extension().cpu == "portable", reason="n
 class Calls(TorchDispatchMode):
     ours = onednn = 0
 
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.ours += func is torch.ops.lapa2_kernels.linear.default
+        self.names |= {func.overloadpacket.__name__} if func.namespace == "lapa2_kernels" else set()
         self.onednn += func.namespace == "mkldnn"
         return func(*args, **(kwargs or {}))
 
@@ -55,7 +61,7 @@ def test_products_equal_float64(case):
     if layer.bias is not None:
         layer.bias.normal_()
     x = torch.randn(rows, 1, 70).to(layer.weight.dtype)
-    with cpu_linear_layers(layer), Calls() as calls:
+    with cpu_layers(layer), Calls() as calls:
         out = layer(x)
     assert (calls.ours, out.dtype, "forward" in vars(layer)) == (taken, x.dtype, False)
     expected = copy.deepcopy(layer).double()(x.double())
@@ -72,7 +78,7 @@ def test_so_do_those_of_a_prefill_through_onednn(case, monkeypatch):
         if layer.bias is not None:
             layer.bias.normal_()
     x = torch.randn(2, 90, 70)[:, -50:]
-    with cpu_linear_layers(layer), Calls() as calls:
+    with cpu_layers(layer), Calls() as calls:
         out = layer(x)
     expected = copy.deepcopy(layer).double()(x.double())
     assert calls.onednn == 1
@@ -88,7 +94,7 @@ def test_gradients_and_other_threads_stay_with_torch():
             layer(torch.ones(2, 4))
         return calls.ours
 
-    with cpu_linear_layers(layer), ThreadPoolExecutor(1) as pool:
+    with cpu_layers(layer), ThreadPoolExecutor(1) as pool:
         layer(torch.ones(2, 4)).sum().backward()
         assert (ours(), pool.submit(ours).result()) == (1, 0)
     assert torch.equal(layer.weight.grad, torch.full((3, 4), 2.0))
@@ -107,7 +113,36 @@ def test_onednn_sees_few_shapes(monkeypatch):
             return func(*args, **(kwargs or {}))
 
     for x in (torch.randn(rows, 8) for rows in range(65, 1500, 23)):
-        with cpu_linear_layers(layer), Shapes():
+        with cpu_layers(layer), Shapes():
             out = layer(x)
         torch.testing.assert_close(out, layer(x))
     assert 0 < len(shapes) <= 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("family", "taken"),
+    [
+        ("llama", {"rms_norm", "rotary"}),
+        ("qwen3", {"rms_norm", "rotary"}),
+        ("gemma2", {"rotary"}),  # its norm adds 1 to the weight
+        ("helium", set()),  # its rotation pairs neighbours
+        ("gpt_neox", set()),  # it rotates a quarter of each head
+    ],
+)
+@torch.no_grad()
+def test_norms_and_rotations_are_ours_only_where_they_are_llamas(family, taken, dtype):
+    sizes = {"intermediate_size": 48, "head_dim": 8, "num_key_value_heads": 2}
+    model = tiny(family, **sizes if family == "helium" else {}).to(dtype)
+    for weight in model.parameters():
+        weight.add_(torch.randn_like(weight) / 4 * (weight.dim() == 1))
+    ids = torch.randint(2, 90, (2, 9))
+    with cpu_layers(model), Calls() as calls:
+        ours = model(ids).logits
+    with Calls() as later:
+        expected = model(ids).logits
+    assert (calls.names - {"linear"}, later.names) == (taken, set())
+    tolerance = (
+        100 * torch.finfo(dtype).eps if dtype is torch.float32 else 16 * torch.finfo(dtype).eps
+    )
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0)
