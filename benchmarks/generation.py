@@ -1,18 +1,14 @@
 """Times whole generations under the defaults, against the stock `generate()` with no bias.
 
 Texts go on from a prefix and are sampled with top-k 200. Chats have a rule and an earlier turn, and
-are greedy. On a CPU, llama.cpp runs the chats' sizes too, if it is installed.
+are greedy.
 """
 
 import functools
-import statistics
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import harness
-import llama_cpp
 import torch
 from models import PREFIX, PROMPT, random_chats, random_model, unsteered
 
@@ -89,26 +85,6 @@ def check(runs: Runs, tolerance: float) -> None:
             raise SystemExit(f"the logits are off by {error:.1%}")
 
 
-def timers_for(work: Work, model: Any, runs: Runs, folder: Path) -> dict[str, Callable[[], float]]:
-    timers: dict[str, Callable[[], float]] = {
-        name: functools.partial(
-            harness.seconds, functools.partial(run, max_new_tokens=work.tokens), model.device.type
-        )
-        for name, run in runs.items()
-    }
-    if work.kind != "chats" or model.device.type != "cpu":
-        return timers
-    if not llama_cpp.is_installed():
-        harness.remark("llama.cpp was not measured: it is not installed")
-        return timers
-    llama_cpp.save(model, folder)
-    sizes = work.rows, CHAT_TOKENS, work.tokens
-    return timers | {
-        f"llama.cpp, {name}": functools.partial(llama_cpp.seconds, folder / name, *sizes)
-        for name in llama_cpp.PRECISIONS
-    }
-
-
 def main() -> None:
     options, table = harness.arguments(__doc__), harness.Table()
     load = functools.lru_cache(maxsize=1)(random_model)
@@ -116,11 +92,10 @@ def main() -> None:
         model, tokenizer = load(work.model, options.device)
         runs = (for_chats if work.kind == "chats" else for_texts)(model, tokenizer, work.rows)
         check(runs, tolerance=1e-4 if model.dtype == torch.float32 else 0.15)
-        with tempfile.TemporaryDirectory() as folder:
-            timers = timers_for(work, model, runs, Path(folder))
-            rounds = range(1 if options.quick else ROUNDS[options.device])
-            laps = [{name: timer() for name, timer in timers.items()} for _ in rounds]
-        times = {name: statistics.median(lap[name] for lap in laps) for name in timers}
+        calls = {x: functools.partial(run, max_new_tokens=work.tokens) for x, run in runs.items()}
+        times = harness.medians(
+            calls, 1 if options.quick else ROUNDS[options.device], options.device
+        )
         for name, time in times.items():
             row = {"loop": name, "seconds": time, "vs stock": times["stock"] / time}
             table.add(work._asdict() | row)

@@ -1,7 +1,7 @@
-"""Builds, tests and benchmarks this checkout on a GPU, offline, and writes one results file.
+"""Builds, tests and benchmarks this checkout on a GPU, offline, in runs that each fit in 9 minutes.
 
-It stops within 8 minutes, or `--seconds`. The file is replaced after each stage, and a stage that
-fails or runs out of time keeps what it had printed. `--device cpu` measures the CPU, with no limit.
+A run writes one results file, which is replaced after each stage. A stage that fails or runs out of
+time keeps what it had printed. `--device cpu` measures the CPU, with no limit.
 """
 
 import argparse
@@ -24,8 +24,27 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 FORMAT_VERSION = 1
-GPU_SECONDS = 465
+GPU_SECONDS = 525
 GRACE_SECONDS = 5  # for a stage to end, after each of two signals
+# The most telling first. Each starts with the build, which takes seconds if it has been done.
+RUNS = {
+    "cuda": {
+        "kernel": ("gpu_ptx", "gpu_attention", "bandwidth", "memcheck", "racecheck", "synccheck"),
+        "tests": ("pytest", "triton"),
+        "op": ("op", "options"),
+        "generation": ("generation", "prefill", "explaining"),
+        "memory": ("chats", "memory"),
+        "serving": ("entry_points", "serving"),
+        "serving-fp8": ("entry_points", "serving_fp8"),
+    },
+    "cpu": {
+        "kernel": ("cpu_attention", "cpu_linear", "bandwidth"),
+        "op": ("op", "options"),
+        "chat": ("one_chat",),
+        "generation": ("generation", "prefill", "explaining", "serving"),
+        "memory": ("chats", "memory"),
+    },
+}
 BUILD_STAGES = ("configure", "build")
 SANITIZED_TESTS = [
     *("one_split_and_several", "holes_in_the_mask_and_an_unused_tail", "views", "paged_caches"),
@@ -40,8 +59,7 @@ class Stage(NamedTuple):
     seconds: int  # at most, on a GPU
 
 
-def stages(device: str, quick: bool, build: Path) -> list[Stage]:
-    """In the order of their worth: correctness first, and last what takes longest."""
+def stages(run: str, device: str, quick: bool, build: Path) -> list[Stage]:
     on_gpu, tests = device == "cuda", build / "csrc" / "tests"
     settings = {
         "CMAKE_LIBRARY_OUTPUT_DIRECTORY": ROOT / "lapa2_ext",
@@ -53,40 +71,42 @@ def stages(device: str, quick: bool, build: Path) -> list[Stage]:
     configure += [f"-D{name}={value}" for name, value in settings.items()]
     programs = ["gpu_ptx", "gpu_attention"] if on_gpu else ["cpu_attention", "cpu_linear"]
     pytest = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "pytest", "-q", "--tb=short"]
-    if on_gpu:
-        parts = ("ops", "attention", "prompts", "hf", "engine", "serving")
-        pytest += ["-m", "gpu", *(f"python_tests/{part}" for part in parts)]
-        pytest += ["-n", "14"] if util.find_spec("xdist") else []  # Triton compiles for each case
-    else:
-        pytest += ["python_tests/engine/test_loop.py"]
+    parts = ("ops", "attention", "prompts", "hf", "engine", "serving")
+    pytest += ["-m", "gpu", *(f"python_tests/{part}" for part in parts)]
+    pytest += ["-n", "14"] if util.find_spec("xdist") else []  # Triton compiles for each case
 
-    def benchmark(name: str, seconds: int) -> Stage:
-        command = [sys.executable, f"benchmarks/{name}.py", "--device", device]
+    def benchmark(name: str, seconds: int, *options: str) -> Stage:
+        command = [sys.executable, f"benchmarks/{name}.py", "--device", device, *options]
         return Stage(name, command + ["--quick"] * quick, seconds)
 
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
-    return [
-        Stage("configure", configure, 60),
-        Stage(
-            "build", ["cmake", "--build", build, "-t", "_C", f"{device}_bandwidth", *programs], 180
-        ),
+    targets = ["_C", *[f"{device}_bandwidth", *programs] * (run == "kernel")]
+    known = [
+        Stage("configure", configure, 30),
+        Stage("build", ["cmake", "--build", build, "-t", *targets], 150),
         *(Stage(program, [tests / program], 40) for program in programs),
-        Stage("pytest", [*pytest, "-k", "not triton"], 80),
-        *[Stage("triton", [*pytest, "-k", "triton"], 100)] * on_gpu,
+        Stage("bandwidth", [build / "benchmarks" / f"{device}_bandwidth"], 60),
         *(
-            Stage(tool, [*sanitizer, tool, tests / "gpu_attention", *SANITIZED_TESTS], 30)
-            for tool in ("memcheck", "racecheck", "synccheck") * on_gpu
+            Stage(tool, [*sanitizer, tool, tests / "gpu_attention", *SANITIZED_TESTS], 65)
+            for tool in ("memcheck", "racecheck", "synccheck")
         ),
-        Stage("bandwidth", [build / "benchmarks" / f"{device}_bandwidth"], 40),
-        benchmark("generation", 110),
-        benchmark("options", 50),
-        benchmark("op", 130),
-        benchmark("chats", 60),
-        benchmark("memory", 30),
-        benchmark("prefill", 30),
-        benchmark("explaining", 20),
-        benchmark("serving", GPU_SECONDS),
+        Stage("pytest", [*pytest, "-k", "not triton"], 170),
+        Stage("triton", [*pytest, "-k", "triton"], 170),
+        benchmark("op", 240),
+        benchmark("options", 100),
+        benchmark("one_chat", 0),
+        benchmark("generation", 220),
+        benchmark("prefill", 60),
+        benchmark("explaining", 60),
+        benchmark("chats", 200),
+        benchmark("memory", 100),
+        # vLLM finds our plugin by these, which an installation would write.
+        Stage("entry_points", [sys.executable, "setup.py", "--quiet", "egg_info"], 15),
+        benchmark("serving", 330),
+        benchmark("serving", 330, "--cache", "fp8")._replace(name="serving_fp8"),
     ]
+    by_name = {stage.name: stage for stage in known}
+    return [by_name[name] for name in (*BUILD_STAGES, *RUNS[device][run])]
 
 
 def run(command: list[str | Path], seconds: float | None = None) -> tuple[str, str]:
@@ -201,20 +221,30 @@ def run_stages(
 def main() -> None:
     start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "run",
+        nargs="?",
+        default="kernel",
+        help="; ".join(f"on {x}: {', '.join(runs)}" for x, runs in RUNS.items()),
+    )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to rehearse the run")
-    parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE.json")
+    parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE-RUN.json")
     parser.add_argument("--commit", help="the commit to record, for a copy without .git")
-    parser.add_argument("--only", nargs="+", metavar="STAGE", help="these stages, after the build")
+    parser.add_argument(
+        "--only", nargs="+", metavar="STAGE", help="these of its stages, after the build"
+    )
     parser.add_argument("--seconds", type=float, default=GPU_SECONDS, help="the limit on a GPU")
     options = parser.parse_args()
     build = ROOT / "build" / "report"
-    plan = stages(options.device, options.quick, build)
+    if options.run not in (runs := RUNS[options.device]):
+        parser.error(f"no run {options.run}; there are {', '.join(runs)}")
+    plan = stages(options.run, options.device, options.quick, build)
     if unknown := set(options.only or ()) - {stage.name for stage in plan}:
         parser.error(f"no stage {min(unknown)}; there are {', '.join(s.name for s in plan)}")
     partial = options.quick or options.only  # must not replace the current figures
     folder = build if partial else ROOT / "benchmarks" / "results"
-    path = options.output or folder / f"{options.device}.json"
+    path = options.output or folder / f"{options.device}-{options.run}.json"
     report = {**describe(options.device, options.commit), "quick": options.quick}
     path.parent.mkdir(parents=True, exist_ok=True)
     if options.only:

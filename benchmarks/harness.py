@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping
 import torch
 
 
-def arguments(description: str | None) -> argparse.Namespace:
+def arguments(description: str | None, **choices: list[str]) -> argparse.Namespace:
+    """`choices` has each further option's, with its default first."""
     parser = argparse.ArgumentParser(description=description)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to rehearse the run")
+    for name, values in choices.items():
+        parser.add_argument(f"--{name}", choices=values, default=values[0])
     return parser.parse_args()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-PRECISIONS = ("F32", "Q8_0")
+PRECISIONS = ("F32", "Q8_0")  # the names of the files that `save` writes
 _BENCH, _QUANTIZE = "llama-batched-bench", "llama-quantize"
 
 
@@ -34,7 +34,7 @@ def save(model: Any, folder: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        writer.add_tensor(names.get_name(name, (".weight",)), weight.detach().numpy())
+        writer.add_tensor(names.get_name(name, (".weight",)), weight.detach().float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -43,10 +43,11 @@ def save(model: Any, folder: Path) -> None:
     subprocess.run([_QUANTIZE, *files, PRECISIONS[1]], check=True, capture_output=True)
 
 
-def seconds(file: Path, rows: int, prompt: int, new: int) -> float:
-    """For the prompts and the steps, by its own clock, which leaves out loading and sampling."""
+def seconds(file: Path, rows: int, prompt: int, new: int) -> tuple[float, float]:
+    """To the first token, and from there to the last. Its own clock leaves out sampling."""
     sizes = {"-npl": rows, "-npp": prompt, "-ntg": new - 1, "-c": rows * (prompt + new + 256)}
     options = sizes | {"-m": file, "-t": torch.get_num_threads(), "--output-format": "jsonl"}
     command = [_BENCH, *(str(word) for pair in options.items() for word in pair)]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return float(json.loads(next(x for x in output.splitlines() if x.startswith("{")))["t"])
+    found = json.loads(next(x for x in output.splitlines() if x.startswith("{")))
+    return found["t_pp"], found["t_tg"]

@@ -25,6 +25,12 @@ SHAPES = {
         **{"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 100352},
         "tie_word_embeddings": True,
     },
+    "granite-4.0-350m, its own code": {
+        **{"model_type": "granitemoehybrid", "layer_types": ["attention"] * 28},
+        **{"hidden_size": 1024, "shared_intermediate_size": 2048, "num_hidden_layers": 28},
+        **{"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 100352},
+        **{"num_local_experts": 0, "position_embedding_type": "rope", "tie_word_embeddings": True},
+    },
     "SmolLM2-135M, 8 layers": {
         **_LLAMA,
         **{"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8},
@@ -37,6 +43,7 @@ SHAPES = {
     },
     "tiny": {**_LLAMA, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2},
 }
+CHAT_TEMPLATE = "{% for message in messages %}8 {{ message.content }} 9 {% endfor %}8"
 PREFIX, PROMPT = "2 3 4", "5 6"
 
 
@@ -51,7 +58,7 @@ def random_model(shape: str, device: str) -> tuple[Any, Any]:
     words.pre_tokenizer = WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="1", pad_token="0")
     tokenizer.padding_side = "left"
-    tokenizer.chat_template = "{% for message in messages %}8 {{ message.content }} 9 {% endfor %}8"
+    tokenizer.chat_template = CHAT_TEMPLATE
     return model, tokenizer
 
 

@@ -1,5 +1,8 @@
 """The cost of steering in vLLM: our time on the host for each step and, wherever vLLM is installed,
-the throughput of `vllm bench serve` with every request steered, beside stock vLLM's."""
+the throughput of `vllm bench serve` with every request steered, beside stock vLLM's.
+
+Each request is a chat with a system message and an earlier turn, so the default shifts positions.
+"""
 
 import contextlib
 import functools
@@ -19,7 +22,7 @@ from unittest.mock import patch
 import harness
 import numpy as np
 import torch
-from models import SHAPES
+from models import CHAT_TEMPLATE, SHAPES
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
@@ -68,7 +71,7 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
     rows = np.zeros((REQUESTS, biases.MAX_SPANS, len(Column)), np.float32)
     rows[:, : len(spans)] = biases.rows_of(spans, 100)
     counts = [1] * (REQUESTS - prefills) + [chunk] * prefills
-    starts = np.cumsum([0, *counts])
+    starts, lengths = np.cumsum([0, *counts]), np.full(REQUESTS, 601)
     with torch.device(device):
         tensors = (
             torch.full((starts[-1],), 600),
@@ -92,7 +95,7 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
         if device == "cuda":
             torch.cuda.synchronize()
         begin = time.perf_counter()
-        step = planner.plan(rows.copy(), starts, max(counts), *tensors)
+        step = planner.plan(rows.copy(), starts, max(counts), *tensors, lengths)
         planned = time.perf_counter()
         for layer in layers:
             step.run_layer(q, *cache.chunk(2, dim=3), out, layer)
@@ -111,7 +114,9 @@ def save_model(shape: str, folder: str) -> None:
     config = AutoConfig.for_model(**SHAPES[shape], architectures=["LlamaForCausalLM"])
     words = Tokenizer(WordLevel({str(token): token for token in range(config.vocab_size)}, "0"))
     words.pre_tokenizer = WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
     config.save_pretrained(folder)
 
 
@@ -136,7 +141,7 @@ def throughput(folder: str, is_steered: bool, cache: str, device: str, sizes: li
         *["--engine", "vllm"] * is_steered,
     ]
     serve += ["--load-format", "dummy", "--max-model-len", "2048", "--max-num-seqs", str(REQUESTS)]
-    serve += ["--kv-cache-dtype", cache]
+    serve += ["--kv-cache-dtype", cache, "--no-enable-prefix-caching"]  # the chats are equal
     if device == "cpu":
         serve += ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", "64M"]
     (requests, prompt, reply), result = sizes, Path(folder, "result.json")
@@ -144,8 +149,11 @@ def throughput(folder: str, is_steered: bool, cache: str, device: str, sizes: li
     bench += ["--num-prompts", str(requests), "--random-input-len", str(prompt), "--ignore-eos"]
     bench += ["--random-output-len", str(reply), "--num-warmups", str(requests // 16)]
     bench += ["--save-result", "--result-filename", str(result)]
-    settings = {"lapa2": {"spans": [{"positions": [0, prompt // 4]}]}}
-    bench += ["--extra-body", json.dumps(settings)] * is_steered
+    roles = ("system", "user", "assistant", "user")
+    chat = [{"role": x, "content": "5" + " 6" * (prompt // len(roles) - 3)} for x in roles]
+    body = {"messages": chat} | ({"lapa2": {}} if is_steered else {})
+    bench += ["--backend", "openai-chat", "--endpoint", "/v1/chat/completions"]
+    bench += ["--extra-body", json.dumps(body)]
     with subprocess.Popen(serve, stdout=sys.stderr) as server:
         try:
             wait_for(server, int(place[-1]))
@@ -159,7 +167,7 @@ def throughput(folder: str, is_steered: bool, cache: str, device: str, sizes: li
 
 
 def main() -> None:
-    options, table = harness.arguments(__doc__), harness.Table()
+    options, table = harness.arguments(__doc__, cache=["auto", "fp8"]), harness.Table()
     for prefills in (0, 4):
         table.add(
             {"requests": REQUESTS, "prefills": prefills} | host_time(options.device, prefills)
@@ -170,12 +178,11 @@ def main() -> None:
     shape, *sizes = QUICK if options.quick else SETTINGS
     with tempfile.TemporaryDirectory() as folder:
         save_model(shape, folder)
-        for cache in ("auto", "fp8")[: 1 + (options.device == "cuda")]:
-            stock, ours = (
-                throughput(folder, x, cache, options.device, sizes) for x in (False, True)
-            )
-            figures = {"stock": stock, "steered": ours, "of stock": ours / stock}
-            table.add({"model": shape, "cache": cache} | figures)
+        stock, ours = (
+            throughput(folder, x, options.cache, options.device, sizes) for x in (False, True)
+        )
+    figures = {"stock": stock, "steered": ours, "of stock": ours / stock}
+    table.add({"model": shape, "cache": options.cache} | figures)
 
 
 if __name__ == "__main__":

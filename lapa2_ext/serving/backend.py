@@ -14,13 +14,14 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
 from lapa2_ext.attention.layers import Layers
+from lapa2_ext.control.schedules import stand_in_among
 from lapa2_ext.ops import backends, triton_backend
 from lapa2_ext.ops.inputs import FLOAT8, MAX_DECODE_QUERIES
 from lapa2_ext.ops.self_check import Form
-from lapa2_ext.serving import checkpoints, plugin
+from lapa2_ext.serving import checkpoints, hybrids, plugin
 from lapa2_ext.serving.planner import Planner
 from lapa2_ext.serving.requests import Requests
-from lapa2_ext.serving.rotations import rotations_of
+from lapa2_ext.serving.rotations import attention_layers, rotations_of
 from lapa2_ext.serving.steps import Layer, Step, most_scratch
 
 _log = init_logger("vllm.lapa2")  # vLLM shows only its own loggers
@@ -63,11 +64,12 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Metadata:
         batch = common_attn_metadata
-        if batch.causal is not True or batch.positions is None or batch.req_idx is None:
+        slots = hybrids.batch_slots if batch.req_idx is None else batch.req_idx
+        if batch.causal is not True or batch.positions is None or slots is None:
             raise RuntimeError("lapa2 cannot steer this model: its attention is not plainly causal")
         requests, lengths = batch.num_reqs, batch.seq_lens_cpu_upper_bound
         step = self._planner.plan(
-            self._requests.rows(batch.req_idx, requests),
+            self._requests.rows(slots, requests),
             batch.query_start_loc_cpu.numpy(),
             batch.max_query_len,
             batch.positions[: batch.num_actual_tokens],
@@ -82,6 +84,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 def _layers_of(names: list[str], config: Any, device: torch.device) -> dict[str, Layer]:
     count = config.model_config.hf_text_config.num_hidden_layers
     heads, rotations, layers = checkpoints.heads_of(config), rotations_of(config, device), {}
+    stand_in = stand_in_among([*map(extract_layer_index, attention_layers(config))], count)
     for name in names:
         index, weights = extract_layer_index(name), None
         module = config.compilation_config.static_forward_context[name]
@@ -91,7 +94,7 @@ def _layers_of(names: list[str], config: Any, device: torch.device) -> dict[str,
         rotation = {index: rotations[name]} if name in rotations else {}
         layers[name] = Layer(
             module.num_heads,
-            Layers(count, rotations=rotation).steering_of(index, weights),
+            Layers(count, stand_in=stand_in, rotations=rotation).steering_of(index, weights),
             module.impl.scale,
             module.impl.logits_soft_cap or None,
             module.impl.sliding_window[0] + 1 or None,

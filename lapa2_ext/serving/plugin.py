@@ -45,8 +45,12 @@ def _note_parents() -> None:
     register_module_module_registration_hook(note)
 
 
+def parent_of(module: Any) -> Any:
+    return _parents[module]() if module in _parents else None
+
+
 def outermost(module: Any) -> Any:
-    while module in _parents and (parent := _parents[module]()) is not None:
+    while (parent := parent_of(module)) is not None:
         module = parent
     return module
 
@@ -95,6 +99,8 @@ def engine_arguments(
 
 def require_supported(config: Any) -> None:
     """Raises for a VllmConfig under which a bias would be skipped, or its cache be shared."""
+    from lapa2_ext.serving import hybrids
+
     model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
     in_context = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
     cache = config.cache_config.cache_dtype
@@ -102,7 +108,7 @@ def require_supported(config: Any) -> None:
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": max(in_context) > 1,
         "dual-batch overlap": parallel.use_ubatching,
-        "a model with Mamba or linear attention layers": model.is_hybrid or model.is_attention_free,
+        "a model without attention": model.is_attention_free,
         "a model with latent attention (MLA)": model.use_mla,
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
@@ -117,5 +123,6 @@ def require_supported(config: Any) -> None:
         f"speculation by {drafts and drafts.method}": drafts and drafts.method not in _SPECULATORS,
         "adaptive verification": drafts and drafts.enable_adaptive_verification,
     }
-    if reason := next((name for name, is_on in refused.items() if is_on), None):
+    reason = next((name for name, is_on in refused.items() if is_on), None)
+    if reason := reason or hybrids.unsupported_reason(config):
         raise ValueError(f"lapa2 cannot steer with {reason}")

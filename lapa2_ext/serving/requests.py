@@ -6,10 +6,11 @@ import numpy as np
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from lapa2_ext.attention.formula import Column
-from lapa2_ext.serving import biases, checkpoints, payload, plugin
+from lapa2_ext.serving import biases, checkpoints, hybrids, payload, plugin
 from lapa2_ext.serving.guards import Guards
 
 
@@ -26,11 +27,15 @@ class Requests(LogitsProcessor):  # type: ignore[misc]
             is_ours = type(layer) is Attention and type(layer.impl).__module__.startswith(
                 __package__
             )
-            if isinstance(layer, AttentionLayerBase) and not is_ours:
+            if isinstance(layer, AttentionLayerBase) and not (
+                is_ours or isinstance(layer, MambaBase)
+            ):
                 raise ValueError(
                     f"lapa2 cannot steer {name}, which is a {type(layer).__name__} "
                     "with another attention backend"
                 )
+        if config.model_config.is_hybrid:
+            hybrids.note_batches()
         self._rows = np.zeros((state.max_num_reqs, biases.MAX_SPANS, len(Column)), np.float32)
         self._guards = Guards(checkpoints.tokenizer_of(config), state)
         Requests.latest = self

@@ -7,17 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
 
 from lapa2_ext.attention.rotation import PROBE_POSITIONS, Rotation, rotations_from
-from lapa2_ext.serving import plugin
+from lapa2_ext.serving import hybrids, plugin
 
 _known: weakref.WeakKeyDictionary[nn.Module, dict[str, Rotation]] = weakref.WeakKeyDictionary()
 
 
+def attention_layers(config: Any) -> dict[str, Any]:
+    layers = config.compilation_config.static_forward_context
+    return {name: x for name, x in layers.items() if isinstance(x, Attention)}
+
+
 def rotations_of(config: Any, device: torch.device) -> dict[str, Rotation]:
     """By the layer's name, for the model that this worker has loaded."""
-    layers = config.compilation_config.static_forward_context
-    attending = {name: x for name, x in layers.items() if hasattr(x, "impl")}
+    attending = attention_layers(config)
     model = plugin.outermost(next(iter(attending.values())))
     if model not in _known:
         _known[model] = rotations_from(model, _probes(config, model, attending, device))
@@ -34,7 +39,11 @@ def _probes(
         layer.impl.probed = []
     positions = torch.tensor(PROBE_POSITIONS, device=device)
     ids = torch.full_like(positions, config.model_config.get_vocab_size() // 2, dtype=torch.int32)
-    with set_forward_context(None, config, len(ids), skip_compiled=True):
+    blocks = map(plugin.parent_of, layers.values()) if config.model_config.is_hybrid else ()
+    with (
+        set_forward_context(None, config, len(ids), skip_compiled=True),
+        hybrids.with_equal_inputs(blocks),
+    ):
         model(input_ids=ids, positions=positions, intermediate_tensors=None, inputs_embeds=None)
     probes = {name: vars(layer.impl).pop("probed") for name, layer in layers.items()}
     if missed := [name for name, queries in probes.items() if not queries]:

@@ -63,6 +63,21 @@ def test_nothing_runs_after_a_failed_build(rehearse):
     assert rehearse(stage("build", "exit(1)"), stage("op", TABLE))[2] == ["failed", "not run"]
 
 
-def test_correctness_comes_before_speed():
-    names = [stage.name for stage in REPORT["stages"]("cuda", False, Path("build"))]
-    assert names.index("synccheck") + 1 == names.index("bandwidth") > names.index("pytest")
+@pytest.mark.parametrize("run", REPORT["RUNS"]["cuda"])
+def test_a_run_fits_in_nine_minutes_though_every_stage_takes_its_limit(run):
+    plan = REPORT["stages"](run, "cuda", False, Path("build"))
+    assert (
+        sum(x.seconds for x in plan) <= REPORT["GPU_SECONDS"] <= 540 - 2 * REPORT["GRACE_SECONDS"]
+    )
+
+
+@pytest.mark.parametrize("device", REPORT["RUNS"])
+def test_every_script_of_a_run_exists(device):
+    plans = (REPORT["stages"](x, device, False, Path("build")) for x in REPORT["RUNS"][device])
+    words = {str(word) for plan in plans for stage in plan for word in stage.command}
+    paths = [x for x in words if x.endswith(".py") or x.startswith("python_tests")]
+    assert len(paths) > 5 and all((REPORT["ROOT"] / x).exists() for x in paths)
+
+
+def test_the_first_run_asks_for_right_numbers_and_then_for_the_bandwidth():
+    assert next(iter(REPORT["RUNS"]["cuda"].values()))[1:3] == ("gpu_attention", "bandwidth")

@@ -16,6 +16,8 @@ SCRIPTS = {  # each one's arguments and a word of its output; some use an earlie
     "explaining": ("--quick", "given"),
     "local_server": ("--quick traffic", "MB halfway"),
     "memory": ("--quick", "peak MB"),
+    "one_chat": ("--quick", "step vs linear"),
+    "precisions": ("--quick book.txt", "Of float32"),
     "op": ("--quick", "vs best biased"),
     "options": ("--quick", "shared prefix"),
     "prefill": ("--quick", "time ratio"),
@@ -53,7 +55,11 @@ def test_a_script(name, folder, lapa2, monkeypatch, capfd):
         ]
     words, expected = SCRIPTS[name]
     command = [str(FOLDER / f"{name}.py"), *words.split()]
-    if name in ("chats", "op"):  # they start processes, and threads that would outlive the test
+    if name in (
+        "chats",
+        "op",
+        "precisions",
+    ):  # they start processes, and threads that would outlive the test
         subprocess.run([sys.executable, *command], check=True)
     else:
         monkeypatch.syspath_prepend(FOLDER)

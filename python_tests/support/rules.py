@@ -12,6 +12,7 @@ import torch
 from lapa2_ext.control.heads import Heads
 from lapa2_ext.hf import origins
 from lapa2_ext.hf.head_files import save_heads
+from lapa2_ext.hf.models import attention_layers
 from support.chats import NAMES
 from support.docs import ROOT
 
@@ -32,7 +33,7 @@ def default_log_p(model, prompt, new, layout):
     """[new tokens, vocabulary], under `RuleGain`."""
     model = copy.deepcopy(model)
     model.set_attn_implementation("eager")
-    with _EAGER["under_default"](model, prompt, layout):
+    with _EAGER["under_default"](model, prompt, layout, [*attention_layers(model)]):
         logits = model(torch.tensor([prompt + new[:-1]]), use_cache=False).logits
     return logits[0, -len(new) :].log_softmax(1)
 

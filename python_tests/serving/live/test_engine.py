@@ -1,7 +1,5 @@
 """vLLM's real engine on a tiny model, against the eager oracle."""
 
-import os
-
 import pytest
 import torch
 import vllm
@@ -9,30 +7,10 @@ from support import rules
 from support.chats import NAMES, chat
 from support.docs import ROOT, blocks_of
 from support.serving import CASES, CHAT, PLAIN, PROMPT, TOKENIZER, Served, default
+from support.vllm_engine import SMALL, run
 
 from lapa2_ext import RuleGain, generate
 from lapa2_ext.serving import LLM, biases, payload, scheduler
-
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the tests can look inside
-SMALL = {"dtype": "float32", "enforce_eager": True, "max_num_seqs": 8, "max_model_len": 160}
-SMALL |= {"kv_cache_memory_bytes": 2**20, "block_size": 16}
-
-
-def run(llm, served, cases, tokens=6, **options):
-    """Checks each case, and returns the outputs."""
-    options |= {"temperature": 0, "logprobs": 0, "max_tokens": tokens, "ignore_eos": True}
-    params = [
-        vllm.SamplingParams(
-            **options, extra_args=(x.settings is not None and {"lapa2": x.settings}) or None
-        )
-        for x in cases
-    ]
-    outputs = llm.generate([{"prompt_token_ids": PROMPT}] * len(cases), params, use_tqdm=False)
-    for case, output in zip(cases, outputs, strict=True):
-        (reply,) = output.outputs
-        log_p = [step[x].logprob for step, x in zip(reply.logprobs, reply.token_ids, strict=True)]
-        case.check(served, list(reply.token_ids), log_p)
-    return outputs
 
 
 def counted(llm, name):

@@ -24,7 +24,8 @@ class Platform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, config: Any) -> None:
-        pass
+        if config.model_config is not None and config.model_config.is_hybrid:
+            super().update_block_size_for_backend(config)  # to hold a recurrent state
 
     @classmethod
     def get_attn_backend_cls(cls, selected: Any, *args: Any, **kwargs: Any) -> str:
