@@ -43,7 +43,6 @@ SHAPES = {
     },
     "tiny": {**_LLAMA, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2},
 }
-CHAT_TEMPLATE = "{% for message in messages %}8 {{ message.content }} 9 {% endfor %}8"
 PREFIX, PROMPT = "2 3 4", "5 6"
 
 
@@ -58,7 +57,7 @@ def random_model(shape: str, device: str) -> tuple[Any, Any]:
     words.pre_tokenizer = WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="1", pad_token="0")
     tokenizer.padding_side = "left"
-    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.chat_template = "{% for message in messages %}8 {{ message.content }} 9 {% endfor %}8"
     return model, tokenizer
 
 

@@ -22,10 +22,10 @@ from unittest.mock import patch
 import harness
 import numpy as np
 import torch
-from models import CHAT_TEMPLATE, SHAPES
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from tokenizers.pre_tokenizers import WhitespaceSplit
+from models import SHAPES
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from lapa2_ext.attention.formula import Column
@@ -42,6 +42,11 @@ from lapa2_ext.serving.steps import Layer
 REQUESTS, LAYERS = 256, 32
 # The model's shape, the requests, and the tokens of a prompt and of a reply.
 SETTINGS, QUICK = ("Llama-3-8B", 512, 512, 256), ("tiny", 4, 32, 4)
+MARKERS = ["<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for x in messages %}<|im_start|>{{ x.role }}\n{{ x.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 
 
@@ -110,12 +115,14 @@ def host_time(device: str, prefills: int) -> dict[str, float]:
 
 
 def save_model(shape: str, folder: str) -> None:
-    """With no weights: vLLM makes random ones."""
+    """With no weights: vLLM makes random ones. Each letter is a token."""
     config = AutoConfig.for_model(**SHAPES[shape], architectures=["LlamaForCausalLM"])
-    words = Tokenizer(WordLevel({str(token): token for token in range(config.vocab_size)}, "0"))
-    words.pre_tokenizer = WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
-    tokenizer.chat_template = CHAT_TEMPLATE
+    names = [*MARKERS, *ByteLevel.alphabet()]
+    names += map("t{}".format, range(len(names), config.vocab_size))
+    letters = Tokenizer(BPE({name: token for token, name in enumerate(names)}, merges=[]))
+    letters.pre_tokenizer, letters.decoder = ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    letters.add_special_tokens(MARKERS)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, chat_template=CHAT_TEMPLATE)
     tokenizer.save_pretrained(folder)
     config.save_pretrained(folder)
 
@@ -150,7 +157,7 @@ def throughput(folder: str, is_steered: bool, cache: str, device: str, sizes: li
     bench += ["--random-output-len", str(reply), "--num-warmups", str(requests // 16)]
     bench += ["--save-result", "--result-filename", str(result)]
     roles = ("system", "user", "assistant", "user")
-    chat = [{"role": x, "content": "5" + " 6" * (prompt // len(roles) - 3)} for x in roles]
+    chat = [{"role": x, "content": "a" * (prompt // len(roles))} for x in roles]
     body = {"messages": chat} | ({"lapa2": {}} if is_steered else {})
     bench += ["--backend", "openai-chat", "--endpoint", "/v1/chat/completions"]
     bench += ["--extra-body", json.dumps(body)]

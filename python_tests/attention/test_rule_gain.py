@@ -1,6 +1,7 @@
 """The default for rules against the eager oracle, through every entry."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support.spans import expected_logits
 from transformers import CompileConfig
 
 from lapa2_ext import HeadFloor, RuleGain, Span, generate, score, steer, steered
+from lapa2_ext.attention.rotation import frequencies_in
 from lapa2_ext.control.schedules import RuleBias
 from lapa2_ext.engine.replay import HostSyncs
 from lapa2_ext.engine.runner import ModelRunner
@@ -209,3 +211,22 @@ def test_the_first_token_is_left_alone_with_tools_and_on_a_first_turn():
     assert is_steered(CHATS[0], tools=tools) == [False, True]
     assert is_steered(CHATS[1]) == [False, True]
     assert is_steered(chat("parameters", "CD", "EF", "parameters")) == [True, True]
+
+
+@pytest.mark.parametrize("family", ["gptj", "codegen"])
+def test_a_table_of_sines_gives_a_position_shift(family):
+    model = tiny(family, vocab_size=len(NAMES), rotary_dim=4)
+    shift = rotations_of(model)[0].back(torch.tensor(5.0))
+    angles = torch.atan2(shift.sin, shift.cos).abs().tolist()
+    assert angles == pytest.approx([2 * math.pi - 5] * 2 + [0.05] * 2 + [0] * 4, abs=1e-5)
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_vllms_longrope_reads_the_table_that_the_model_does(is_long):
+    angles = torch.cat([torch.arange(20) * 0.1, torch.arange(40) * 0.01])[:, None]
+    (rope := torch.nn.Module()).register_buffer(
+        "long_short_cos_sin_cache", 1.2 * torch.cat([angles.cos(), angles.sin()], dim=1)
+    )
+    rope.use_long_rope, rope.original_max_position_embeddings = is_long, 20
+    (found,) = frequencies_in(rope)
+    assert float(found.angles(torch.tensor(7))) == pytest.approx(0.07 if is_long else 0.7)
