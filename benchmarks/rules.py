@@ -130,7 +130,8 @@ def marks_of(chat: Chat, replies: Sequence[str]) -> dict[str, list[bool]]:
 def compared(options: argparse.Namespace, name: str) -> dict[str, Data]:
     chats = [*SCENES[name].chats(rule_cases.load(options.part))]
     chats = chats[:2] if options.quick else some_of(chats, options.every)
-    folder = options.folder / Path(options.model).name / options.part / f"{name}, {len(chats)}"
+    model = Path(options.model).name + ", int8" * (options.dtype == "int8")
+    folder = options.folder / model / options.part / f"{name}, {len(chats)}"
     found, first = {}, None
     for method in options.methods:
         results: list[Result] = []
@@ -249,7 +250,8 @@ def main() -> None:
         runs.print_table([{scene: method, **cells(own)} for method, own in found.items()])
         if path := options.results:
             results = json.loads(path.read_text()) if path.exists() else {}
-            results.setdefault(options.model, {})[scene] = found
+            name = options.model + ", int8" * (options.dtype == "int8")
+            results.setdefault(name, {})[scene] = found
             rounded = json.loads(json.dumps(results), parse_float=lambda x: round(float(x), 3))
             path.write_text(json.dumps(rounded, indent=1) + "\n")
 

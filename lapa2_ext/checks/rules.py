@@ -24,9 +24,9 @@ _ON_FORM = re.compile(
 )
 
 
-def rules_for(check: Check, texts: Sequence[str]) -> list[str]:
+def rules_for(check: Check, texts: Sequence[str], guesses: bool = True) -> list[str]:
     """Its own rule; or the sentence of the texts that has the most of its words; or, for a check
-    that says nothing of itself, the few that say the most on a reply's form."""
+    that says nothing of itself, and with `guesses`, the few that say the most on a reply's form."""
     if check.rule is not None:
         return [check.rule]
     sentences, (_, kind, argument, _) = [*_sentences_in(texts)], check.parsed
@@ -38,7 +38,7 @@ def rules_for(check: Check, texts: Sequence[str]) -> list[str]:
     best = max(ranked, key=lambda sentence: len(cues & stems_of(sentence)), default="")
     if cues & stems_of(best):
         return [best]
-    if kind not in ("function", "regex", "not"):
+    if not guesses or kind not in ("function", "regex", "not"):
         return []
     return [sentence for sentence in orders if sentence in ranked[:_MOST_GUESSES]]
 

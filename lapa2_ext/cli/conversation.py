@@ -72,7 +72,7 @@ class Conversation(Chat):
         engine, steering = self._engine_for(self._last_settings)
         group = engine.prepare(self.last.prompt, steering)
         with contextlib.suppress(KeyboardInterrupt):
-            print(explain_reply(engine, group, self.last.token_ids))
+            print(explain_reply(engine, group, self.last))
 
     def _prompt_number(self, messages: Messages) -> int:
         """Each turn samples with random numbers of its own."""

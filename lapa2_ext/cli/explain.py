@@ -29,6 +29,15 @@ def explain(
         str | None,
         Option(help="The reply to explain.  [default: the row's, the chat's last, or a new one]"),
     ] = None,
+    check: Annotated[
+        list[str] | None,
+        Option(
+            "--check",
+            metavar="CHECK",
+            help="Tells whether a rule is kept, such as 'words<40' or 'language:fr', and leaves "
+            "the reply alone. Repeatable.",
+        ),
+    ] = None,
     prefix: flags.Prefix = None,
     system: flags.System = None,
     span: flags.Span = None,
@@ -36,6 +45,7 @@ def explain(
     guidance: flags.Guidance = 0.0,
     never: flags.Never = None,
     examples: flags.Examples = None,
+    require: flags.Require = None,
     heads: flags.Heads = None,
     prefill: flags.Prefill = False,
     floor: flags.Floor = None,
@@ -57,10 +67,13 @@ def explain(
     device: flags.Device = "auto",
     dtype: flags.Precision = flags.DType.auto,
 ) -> None:
-    """Show where a reply's attention went, and what each rule and message did to it."""
+    """Say which rules a reply keeps, whether the model used them, and what to try."""
+    from lapa2_ext.checks.check import checks_from
+
     file = config.Config(context, config_path)
     model, heads, seed = map(file.take, ("model", "heads", "seed"), (model, heads, seed))
     prefix, system = file.take("prefix", prefix), file.take("system", system)
+    checks = checks_from(check)
     record = _record(prompt, input_path, row, prompt_column, input_format, encoding)
 
     from lapa2_ext.engine.engine import Engine
@@ -73,19 +86,21 @@ def explain(
         explanation.SAVED_AS, output, overwrite, input_path, examples, model, heads
     )
     given: dict[str, Any] = {"boost": boost, "guidance": guidance, "never": never}
-    given["examples"] = inputs.examples_in(examples, encoding)
+    given |= {"examples": inputs.examples_in(examples, encoding), "require": require}
     steering = file.take_steering(
         steering_of_flags(floor, alpha, bias, heads, prefill, span, **given)
     )
     own = RowFlags(
         MethodFlags(prefix=flags.listed(prefix), system=flags.listed(system)), steering
     ).row(record)
+    with blaming(record.place):
+        checks = checks_from(checks + cells.checks_of(record))
     name = model or flags.default_model(own.steering.is_chat(own.prompt))
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": seed is not None}
     engine = Engine(*inputs.load_model(name, device, dtype, heads), **options | file.settings)
     reply = cells.given(record, "reply") if reply is None else reply
     with blaming(record.place):
-        found = explain_prompt(engine, own.prompt, own.steering, reply, seed)
+        found = explain_prompt(engine, own.prompt, own.steering, reply, seed, checks=checks)
     print(found)
     inputs.save(found.save, output)
 
@@ -101,7 +116,9 @@ def _record(
     """One of the rows that `lapa2 generate` takes, or a file whose rows are one chat's messages."""
     file = None if path is None else Source(path, encoding)  # a pipe can be read only once
     try:
-        records = inputs.prompt_records(flags.listed(prompt), file, column, form, encoding, "reply")
+        records = inputs.prompt_records(
+            flags.listed(prompt), file, column, form, encoding, "reply", "checks"
+        )
     except ValueError as error:
         cause = error.__cause__
         if not (file and isinstance(cause, MissingColumnError) and "role" in cause.present):

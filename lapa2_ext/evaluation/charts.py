@@ -14,7 +14,7 @@ except ImportError:
         'a figure needs matplotlib: run pip install ".[evaluate]" in the folder of lapa2_ext'
     ) from None
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from lapa2_ext.records.outputs import write_whole
 
@@ -34,7 +34,7 @@ def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
 
 def label_shares(panel: Any) -> None:
     """For a share against the length, on logarithmic axes."""
-    panel.set(xlabel="tokens so far", ylabel="the boosted text's share")
+    panel.set(xlabel="tokens so far (logarithmic)", ylabel="the boosted text's share (logarithmic)")
     low, high = panel.get_xlim()
     lengths = FuncFormatter(lambda x, _: f"{x:g}")
     panel.xaxis.set(
@@ -42,7 +42,8 @@ def label_shares(panel: Any) -> None:
     )
     low, high = panel.get_ylim()
     shares = FuncFormatter(lambda y, _: f"{100 * y:g}%")
-    panel.yaxis.set(
-        major_formatter=shares, minor_formatter=shares if high < 10 * low else NullFormatter()
-    )
+    steps = range(2, 10) if high < 5 * low else (2, 5) if high < 300 * low else ()
+    panel.yaxis.set(major_formatter=shares, minor_formatter=shares if steps else NullFormatter())
+    if steps:
+        panel.yaxis.set_minor_locator(LogLocator(subs=steps))
     panel.grid(alpha=0.25)

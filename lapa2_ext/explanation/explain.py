@@ -1,7 +1,7 @@
 """`explain`: from a prompt and its settings to an `Explanation`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from lapa2_ext.checks.check import Check, GivenCheck, checks_from
 from lapa2_ext.control.messages import Messages, checked_messages, text_of
 from lapa2_ext.control.schedules import LengthAware
 from lapa2_ext.control.steering import Steering
@@ -18,10 +19,12 @@ from lapa2_ext.engine.result import Result
 from lapa2_ext.engine.sampling import random_seed
 from lapa2_ext.engine.sequence import RequestGroup
 from lapa2_ext.evaluation.shares import predicted_share
-from lapa2_ext.explanation.explanation import ByLayer, Decay, Explanation, PromptPart
+from lapa2_ext.explanation.explanation import Decay, Explanation
 from lapa2_ext.explanation.parts import Place, places_in
 from lapa2_ext.explanation.passes import Measured, Passes
-from lapa2_ext.hf import support
+from lapa2_ext.explanation.prompt_part import ByLayer, PromptPart
+from lapa2_ext.explanation.verdicts import Replies, verdicts_on
+from lapa2_ext.hf import models, support
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.tables import rotations_of
 from lapa2_ext.prompts.replies import answer_opening
@@ -37,16 +40,19 @@ def explain(
     messages: str | Messages,
     *,
     reply: str | None = None,
+    checks: "GivenCheck | Iterable[GivenCheck] | None" = None,
     progress: bool = True,
     seed: int | None = None,
     **options: Any,
 ) -> Explanation:
-    """Show where a reply's attention went, and what each part of the prompt did to that reply.
+    """Say which rules a reply keeps, whether the model used them, and what to try.
 
     Args:
         messages: one chat, or one text.
         reply: the reply to explain. By default it is the chat's last message, if that is the
             assistant's. Else the model replies, without the steering and with it.
+        checks: they tell whether a rule is kept, and leave the reply alone. Those of `require`
+            and the texts of `never` get a verdict too.
         progress: show a progress bar on standard error.
         options: those of `generate`. The replies are greedy, unless you give an option of
             sampling or a seed.
@@ -56,7 +62,7 @@ def explain(
     if "generation_config" not in options:
         options.setdefault("do_sample", seed is not None or bool(_SAMPLING & options.keys()))
     engine, (steering,) = Engine.for_call(model, tokenizer, 1, options)
-    return explain_prompt(engine, prompts[0], steering, reply, seed, progress)
+    return explain_prompt(engine, prompts[0], steering, reply, seed, progress, checks_from(checks))
 
 
 def explain_prompt(
@@ -66,6 +72,7 @@ def explain_prompt(
     reply: str | None = None,
     seed: int | None = None,
     progress: bool = True,
+    checks: Sequence[Check] = (),
 ) -> Explanation:
     if engine.samples != 1:
         raise ValueError("explain takes one reply, so num_return_sequences must be 1")
@@ -80,7 +87,9 @@ def explain_prompt(
         if ids and group.is_chat and not engine.continues_message:
             opening = answer_opening(engine.tokenizer, group.requests[0].ids, reply)
             ids = encode(engine.tokenizer, opening) + ids
-        return explain_reply(engine, group, ids, progress)
+        given = dataclasses.replace(engine.result(group, ids, "stop"), token_ids=ids)
+        found = explain_reply(engine, group, given, None, progress, checks)
+        return dataclasses.replace(found, finish_reason=None)
 
     groups = [engine.prepare(prompt, x) for x in (steering, steering.unsteered())]
     _places_of(engine, groups[0])  # too many are refused before the model writes
@@ -94,14 +103,19 @@ def explain_prompt(
         for batch in [groups] if is_greedy else [[group] for group in groups]:
             results += engine.run(batch, 0, seed)
             bar.update(len(batch))
-    found = explain_reply(engine, groups[0], results[0].token_ids, progress)
-    return dataclasses.replace(found, reply=results[0].text, plain_reply=results[1].text)
+    found = explain_reply(engine, groups[0], results[0], results[1], progress, checks)
+    return dataclasses.replace(found, reply=results[0].text)
 
 
 def explain_reply(
-    engine: Engine, group: RequestGroup, reply: list[int], progress: bool = True
+    engine: Engine,
+    group: RequestGroup,
+    result: Result,
+    unsteered: Result | None = None,
+    progress: bool = True,
+    checks: Sequence[Check] = (),
 ) -> Explanation:
-    if not reply:
+    if not (reply := result.token_ids):
         raise ValueError("the reply is empty, so there is nothing to explain")
     support.require_steerable(engine.model)
     request, places = _places_of(engine, group)
@@ -111,7 +125,7 @@ def explain_reply(
         plain, effects = passes.unsteered(parts) if request.spans else steered, []
         bar.update(2)
         for part in parts:
-            effects.append(steered.logprob - passes.logprob_without(part))
+            effects.append(steered.logprobs - passes.logprobs_without(part))
             bar.update()
 
     found = [
@@ -121,7 +135,8 @@ def explain_reply(
             positions=(place.positions.start, place.positions.stop),
             shares=steered.shares[i].tolist(),
             plain_shares=plain.shares[i].tolist(),
-            effect=effects[i],
+            effect=float(effects[i].sum()),
+            effects=effects[i].tolist(),
             bias=_by_layer(steered.bias[:, i]),
             gain=ByLayer(*torch.tensor(_by_layer(steered.log_gain[:, i])).exp().tolist()),
             nearer=_position_shift(engine, request, place.positions),
@@ -129,16 +144,24 @@ def explain_reply(
         for i, place in enumerate(places)
     ]
     tokens = token_texts(engine.tokenizer, reply, engine.joins(group))
+    base = models.base_of(engine.model)
     is_by_rule = group.is_chat and all(x.gain for x in request.spans)
     return Explanation(
         parts=found,
         tokens=tokens,
         reply="".join(tokens),
-        plain_reply=None,
-        logprob=steered.logprob,
-        plain_logprob=plain.logprob,
+        plain_reply=unsteered and unsteered.text,
+        logprob=float(steered.logprobs.sum()),
+        plain_logprob=float(plain.logprobs.sum()),
         steering=_described(request, group.steering),
         decay=None if is_by_rule else _decay(request, places, steered, plain),
+        model=base.name_or_path or type(base).__name__,
+        finish_reason=result.finish_reason,
+        plain_finish_reason=unsteered and unsteered.finish_reason,
+        tries=result.tries,
+        verdicts=verdicts_on(
+            group.prompt, group.steering, checks, found, Replies(result, unsteered, tokens)
+        ),
     )
 
 

@@ -1,62 +1,30 @@
-"""What `explain` found, as data and as a table."""
+"""What `explain` found, as data and as text."""
 
+import collections
 import html
 import json
 import os
-import statistics
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.table import Table
 
-from lapa2_ext.evaluation.printing import excerpt, paragraph, rendered
+from lapa2_ext.evaluation.printing import WIDTH, excerpt, paragraph, rendered
+from lapa2_ext.explanation.prompt_part import PromptPart
+from lapa2_ext.explanation.verdicts import RuleVerdict
 from lapa2_ext.records.outputs import FIGURES, SavedAs, write_whole
 
 FORMAT_VERSION = 1
 SAVED_AS = SavedAs("an explanation", (".html", *FIGURES, ".json"))
 
-_NEXT_TO_NOTHING = 0.5  # of a change in the reply's log-probability
-
-
-class ByLayer(NamedTuple):
-    """Each layer's number is a mean over its heads, the part's tokens and the reply."""
-
-    mean: float  # for a gain, the geometric one
-    least: float
-    most: float
-
-    def written(self, form: str) -> str:
-        return " to ".join(dict.fromkeys(format(x, form) for x in (self.least, self.most)))
-
-
-@dataclass(frozen=True)
-class PromptPart:
-    """A sentence of the system message or prefix, a named span, or another message."""
-
-    text: str
-    role: str  # its message's, or else "span", "prefix" or "prompt"
-    positions: tuple[int, int]  # half-open, in tokens
-    shares: list[float]  # of the query that chose each token, as a mean over layers and heads
-    plain_shares: list[float]  # the same along the same reply, without steering
-    effect: float  # by how much the reply's log-probability falls when no query can see it
-    bias: ByLayer  # on its attention logits
-    gain: ByLayer  # on its values
-    nearer: int  # its RoPE position shift, in tokens
-
-    @property
-    def share(self) -> float:
-        return statistics.fmean(self.shares)
-
-    @property
-    def plain_share(self) -> float:
-        return statistics.fmean(self.plain_shares)
-
-    @property
-    def steering(self) -> str:
-        words = [f"gain {self.gain.written('.2f')}"] * (self.gain != (1, 1, 1))
-        words += [f"bias {self.bias.written('+.2f')}"] * any(self.bias)
-        return ", ".join(words + [f"{self.nearer} tokens nearer"] * bool(self.nearer)) or "none"
+_MOST_UNCHECKED = 5  # that get a verdict of their own; those with the largest effect come first
+_TERMS = {
+    "gain": "A gain multiplies a part's attention values.",
+    "bias": "A bias is added to a part's attention logits.",
+    "nearer": "Nearer means that the rotary encoding skips the turns between it and the question.",
+}
 
 
 class Decay(NamedTuple):
@@ -68,7 +36,7 @@ class Decay(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """It prints as a table, and shows in a notebook as a page."""
+    """It prints as a verdict and a table, and shows in a notebook as a page."""
 
     parts: list[PromptPart]
     tokens: list[str]  # the text of each of the reply's
@@ -78,18 +46,69 @@ class Explanation:
     plain_logprob: float  # of the same reply, without steering
     steering: str
     decay: Decay | None  # unless this is a chat under the default
+    model: str
+    finish_reason: str | None  # None if the reply was given
+    plain_finish_reason: str | None
+    tries: int  # that `require` took
+    verdicts: list[RuleVerdict]
+
+    @property
+    def headline(self) -> str:
+        judged = [x.kept for x in self.verdicts if x.kept is not None]
+        if not judged:
+            return "No check says whether a rule was kept."
+        if all(judged):
+            return "The reply passes " + (
+                "its check." if len(judged) == 1 else f"all {len(judged)} checks."
+            )
+        return (
+            f"The reply fails {judged.count(False)} of {len(judged)} checks."
+            if judged[1:]
+            else "The reply fails its check."
+        )
+
+    @property
+    def leading_verdicts(self) -> list[RuleVerdict]:
+        """Those with a check, and a few others."""
+        others = [x for x in self.verdicts if x.check is None]
+        others = others if len(others) <= _MOST_UNCHECKED else [x for x in others if x.used]
+        return [x for x in self.verdicts if x.check is not None] + others[:_MOST_UNCHECKED]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know to trust the verdicts."""
+        lines = []
+        if self.finish_reason == "length":
+            lines.append(f"The reply hit its limit of {len(self.tokens)} tokens, and is cut off.")
+        if self.tries > 1:
+            lines.append(
+                f"Under require the reply took {self.tries} tries. It is measured here without "
+                "the reminder or boost that a later try gets."
+            )
+        if all(x.check is None for x in self.verdicts):
+            lines.append(
+                "The numbers show whether the model used a rule, and not whether it kept it. For "
+                "that, give a check, such as --check 'words<40' (in Python, checks=)."
+            )
+        return lines
 
     @property
     def summary(self) -> str:
-        logprob = f"The reply's log-probability is {self.logprob:.1f}"
+        """The steering. What several parts share is said once."""
         if self.steering == "none":
-            return f"Nothing is steered. {logprob}."
-        text = (
-            f"Steering: {self.steering}. {logprob} with it, and {self.plain_logprob:.1f} without."
+            return "Nothing is steered."
+        alike = collections.defaultdict(list)
+        for part in self.parts:
+            alike[part.steering].append(part)
+        alike.pop("none", None)
+        lines = [f"Steering: {self.steering}."]
+        lines += [f"{_named(parts)} {steering}." for steering, parts in alike.items()]
+        lines += [text for term, text in _TERMS.items() if any(term in x for x in alike)]
+        lines.append(
+            f"The reply's log-probability is {self.logprob:z.1f} with the steering, and "
+            f"{self.plain_logprob:z.1f} without."
         )
-        if abs(self.logprob - self.plain_logprob) < _NEXT_TO_NOTHING:
-            text += " That is next to nothing; name one rule as a span, or raise the boost."
-        return text
+        return " ".join(lines)
 
     @property
     def replies(self) -> dict[str, str]:
@@ -100,24 +119,27 @@ class Explanation:
 
     def __repr__(self) -> str:
         table = Table("role", "part", box=None, padding=(0, 1))
-        for name in ("share\nwithout", "share\nwith", "effect"):
+        for name in ("largest\neffect", "total\neffect", "share\nwithout", "share\nwith"):
             table.add_column(name, justify="right", no_wrap=True)
-        table.add_column("steering", max_width=22)
         for x in self.parts:
-            figures = f"{x.plain_share:.1%}", f"{x.share:.1%}", f"{x.effect:+.1f}"
-            table.add_row(excerpt(x.role), excerpt(x.text, 150), *figures, x.steering)
-        lines = [*(f"{name}: {excerpt(x, 600)}" for name, x in self.replies.items()), self.summary]
+            effects = f"{max(x.effects):+z.1f}", f"{x.effect:+z.1f}"
+            shares = f"{x.plain_share:.1%}", f"{x.share:.1%}"
+            table.add_row(excerpt(x.role), excerpt(x.text, 150), *effects, *shares)
         legend = (
-            "The share is of the attention, as a mean over the reply. The effect is by how much "
-            "the reply's log-probability falls when the part is hidden."
+            "An effect is by how much a token's log-probability falls when the part is hidden: the "
+            "largest on any token, and the total over the reply. A share is of the attention, "
+            "without steering and with it."
         )
-        return "\n".join([*map(paragraph, lines), "", rendered(table), "", paragraph(legend)])
+        about = [f"{name}: {excerpt(x, 600)}" for name, x in self.replies.items()]
+        about.append(f"Model: {excerpt(self.model)}")
+        blocks = ["\n".join(map(paragraph, x)) for x in (about, [self.headline, *self.notes])]
+        blocks += map(_printed, self.leading_verdicts)
+        return "\n\n".join([*blocks, rendered(table), paragraph(legend), paragraph(self.summary)])
 
     def _repr_html_(self) -> str:
         """In a frame, which keeps the page's style and script from the notebook's."""
-        height = min(560 + 36 * len(self.parts) + 300 * bool(self.decay), 1200)
         return (
-            f'<iframe sandbox="allow-scripts" style="width: 100%; height: {height}px; border: 0" '
+            f'<iframe sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0" '
             f'srcdoc="{html.escape(self._page())}"></iframe>'
         )
 
@@ -140,4 +162,18 @@ class Explanation:
     def _json(self) -> str:
         parts = [vars(x) | {"bias": x.bias._asdict(), "gain": x.gain._asdict()} for x in self.parts]
         data = vars(self) | {"parts": parts, "decay": self.decay and self.decay._asdict()}
+        data["verdicts"] = [*map(vars, self.verdicts)]
         return json.dumps({"format_version": FORMAT_VERSION, **data}, ensure_ascii=False) + "\n"
+
+
+def _named(parts: list[PromptPart]) -> str:
+    if len(parts) == 1:
+        return f"\u201c{excerpt(parts[0].text, 60)}\u201d gets"
+    return f"The {len(parts)} {' and '.join(dict.fromkeys(x.role for x in parts))} parts get"
+
+
+def _printed(verdict: RuleVerdict) -> str:
+    title = f"{verdict.outcome}: {excerpt(verdict.rule or verdict.check or '', 200)}"
+    lines = f"{verdict.finding} {verdict.evidence}", verdict.advice
+    body = (textwrap.indent(textwrap.fill(excerpt(x, 900), WIDTH - 2), "  ") for x in lines if x)
+    return "\n".join([paragraph(title), *body])

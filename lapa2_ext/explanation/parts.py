@@ -13,6 +13,7 @@ from lapa2_ext.prompts.requests import Layout, Request
 MOST_PARTS = 256  # each takes a pass of its own
 # The roles that are none of the chat's own messages'.
 SPAN, PREFIX, PROMPT, EXAMPLE = "span", "prefix", "prompt", "example"
+RULE_ROLES = (SPAN, PREFIX, *SYSTEM_ROLES)
 
 
 class Place(NamedTuple):
@@ -22,7 +23,7 @@ class Place(NamedTuple):
 
     @property
     def is_boostable(self) -> bool:
-        return self.role in (SPAN, PREFIX, *SYSTEM_ROLES)
+        return self.role in RULE_ROLES
 
 
 def places_in(layout: Layout, spans: Sequence[Span] | None, request: Request) -> list[Place]:
@@ -75,19 +76,35 @@ def _of_text(layout: Layout, named: Sequence[Place]) -> Iterator[Place]:
 def _is_named(whole: Place, named: Sequence[Place]) -> bool:
     """Named spans take the place of a system message that holds one, or of any equal text."""
     inside = [x for x in named if x.positions.start in whole.positions]
-    return any(whole.is_boostable or x.text == whole.text for x in inside)
+    return any(whole.is_boostable or x.text.strip() == whole.text.strip() for x in inside)
 
 
 def _sentences(locator: Locator, role: str, characters: range) -> Iterator[Place]:
-    """A token that two sentences share counts for the first."""
-    text, taken = locator.text[characters.start : characters.stop], 0
+    """A token that two sentences share counts for the first. One that is left with no token of its
+    own joins that first."""
+    text = locator.text[characters.start : characters.stop]
+    found: list[tuple[int, int, range]] = []
     for own in sentence_ranges(text):
-        tokens = locator.tokens_of(characters[own.start : own.stop])
-        if positions := range(max(tokens.start, taken), tokens.stop):
-            yield Place(text[own.start : own.stop], role, positions)
-            taken = positions.stop
+        start = _with_indentation(text, own.start)
+        tokens, taken = (
+            locator.tokens_of(characters[start : own.stop]),
+            found[-1][2].stop if found else 0,
+        )
+        positions = range(max(tokens.start, taken), tokens.stop)
+        if found and not positions:
+            start, _, positions = found.pop()
+        found.append((start, own.stop, positions))
+    return (Place(text[start:stop], role, positions) for start, stop, positions in found)
 
 
 def _place(locator: Locator, role: str, positions: range) -> Place:
     characters = locator.characters_of(positions)
-    return Place(locator.text[characters.start : characters.stop].strip(), role, positions)
+    own = locator.text[characters.start : characters.stop]
+    start = _with_indentation(locator.text, characters.stop - len(own.lstrip()))
+    return Place(locator.text[start : characters.stop].rstrip(), role, positions)
+
+
+def _with_indentation(text: str, start: int) -> int:
+    """Where the line begins, if only white space lies between."""
+    line = text.rfind("\n", 0, start) + 1
+    return start if text[line:start].strip() else line

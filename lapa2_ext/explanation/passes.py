@@ -19,7 +19,7 @@ _NO_BIAS = Constant(0, prefill=True)
 
 
 class Measured(NamedTuple):
-    logprob: float
+    logprobs: Tensor  # of each of the reply's tokens
     shares: Tensor  # [parts, reply's tokens]
     bias: Tensor  # [layers, parts], as means over a part's tokens
     log_gain: Tensor  # the same
@@ -37,27 +37,27 @@ class Passes:
     def unsteered(self, parts: Sequence[range]) -> Measured:
         return self._measured(dataclasses.replace(self._request, spans=()), parts, keep=False)
 
-    def logprob_without(self, part: range) -> float:
+    def logprobs_without(self, part: range) -> Tensor:
         """The part's own keys are stale, but no query sees them."""
         spans = [*self._request.spans, TokenSpan(part, _NO_BIAS)]
-        return self._logprob(spans, ShareRecorder(1, hides=True), keep=False)
+        return self._logprobs(spans, ShareRecorder(1, hides=True), keep=False)
 
     def _measured(self, request: Request, parts: Sequence[range], keep: bool) -> Measured:
         recorder = ShareRecorder(len(parts), len(self._reply))
         measured = [TokenSpan(part, _NO_BIAS, boost=0) for part in parts]
-        logprob = self._logprob([*request.spans, *measured], recorder, keep)
+        logprobs = self._logprobs([*request.spans, *measured], recorder, keep)
         shares, bias, log_gain = map(torch.stack, zip(*recorder.readings, strict=True))
         spans = feedback_first(request.spans)  # as the table
         covered = torch.tensor([[_covered(x, span.positions) for x in parts] for span in spans])
         covered = covered.to(bias).view(len(spans), len(parts))
-        return Measured(logprob, shares.mean(dim=0).T, bias @ covered, log_gain @ covered)
+        return Measured(logprobs, shares.mean(dim=0).T, bias @ covered, log_gain @ covered)
 
     @torch.no_grad()
-    def _logprob(self, spans: list[TokenSpan], recorder: ShareRecorder, keep: bool) -> float:
+    def _logprobs(self, spans: list[TokenSpan], recorder: ShareRecorder, keep: bool) -> Tensor:
         request = dataclasses.replace(self._request, spans=spans)
         (logits,) = forced.logits(self._engine, [request], [self._reply], recorder, keep)
         tokens = torch.tensor(self._reply, device=logits.device)
-        return -float(torch.nn.functional.cross_entropy(logits.float(), tokens, reduction="sum"))
+        return -torch.nn.functional.cross_entropy(logits.float(), tokens, reduction="none").cpu()
 
 
 def _covered(part: range, span: range) -> float:

@@ -14,6 +14,7 @@ SCRIPTS = {  # each one's arguments and a word of its output; some use an earlie
     **dict.fromkeys(("generation", "chats"), ("--quick", "vs stock")),
     "batching": ("--quick prompts.jsonl", "ms at turn 2"),
     "explaining": ("--quick", "given"),
+    "copied_tokens": ("--quick", "Lit by"),
     "local_server": ("--quick traffic", "MB halfway"),
     "memory": ("--quick", "peak MB"),
     "one_chat": ("--quick", "step vs linear"),

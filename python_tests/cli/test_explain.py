@@ -10,6 +10,7 @@ from support.chats import chat, chat_model, letter_tokenizer
 from lapa2_ext import explain
 
 MODEL, TOKENIZER, CHAT = chat_model(), letter_tokenizer(), chat("Ab. Cd.", "ef", "gh", "ij")
+MODEL.name_or_path = "model"
 COMMAND = ["explain", "--model", "model", "--device", "cpu", "--max-new-tokens", "5"]
 FILES = {
     "one row": json.dumps({"messages": CHAT}),
@@ -56,3 +57,9 @@ def test_a_row_may_bring_its_reply(lapa2, tmp_path):
     command = [*COMMAND, "--input", "in.csv", "--system", "Cd.", "--row"]
     assert lapa2(*command, "2")[1].startswith("The reply: second\n")
     assert "there is no row 3" in lapa2(*command, "3")[2]
+
+
+def test_checks_come_from_the_flag_and_from_the_row(lapa2, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,reply,checks\na,one two,words<2\n")
+    out = lapa2(*COMMAND, "--input", "in.csv", "--system", "Say one.", "--check", "contains:one")[1]
+    assert "fails 1 of 2 checks" in out and "Broken: words<2" in out and "Kept: Say one." in out

@@ -19,7 +19,7 @@ from support.models import tiny
 from support.rules import default_log_p, layout_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lapa2_ext import Air, Constant, HeadFloor, Schedule, explain, generate, score
+from lapa2_ext import Air, Check, Constant, HeadFloor, Schedule, explain, generate, score
 from lapa2_ext.checks.segments import sentence_ranges
 
 MODEL, TOKENIZER = chat_model(), letter_tokenizer()
@@ -29,7 +29,7 @@ TEXTS = ["Ab cd.", "Ef gh!", "- ij B", "Cab", "abF", "Gcd H"]
 
 @torch.no_grad()
 def by_hand(model, prompt, new, biased=range(0), hidden=range(0), window=10**6):
-    """The reply's log-probability and its queries' weights, with a bias of 2 after `biased`."""
+    """Each token's log-probability and its queries' weights, with a bias of 2 after `biased`."""
     model = copy.deepcopy(model)
     model.set_attn_implementation("eager")
     ids = torch.tensor([prompt + new[:-1]])
@@ -37,8 +37,8 @@ def by_hand(model, prompt, new, biased=range(0), hidden=range(0), window=10**6):
     mask[biased.stop :, biased.start : biased.stop] += 2
     mask[:, hidden.start : hidden.stop] -= 1e4
     out = model(ids, attention_mask=mask[None, None], output_attentions=True)
-    log_p = out.logits[0, -len(new) :].log_softmax(1)[range(len(new)), new].sum()
-    return float(log_p), torch.stack(out.attentions)[:, 0, :, -len(new) :].mean(dim=(0, 1))
+    log_p = out.logits[0, -len(new) :].log_softmax(1)[range(len(new)), new]
+    return log_p, torch.stack(out.attentions)[:, 0, :, -len(new) :].mean(dim=(0, 1))
 
 
 def place_of(text, prompt):
@@ -56,14 +56,17 @@ def test_shares_and_effects(family):
     system, width = place_of(CHAT[0]["content"], prompt), window.get("sliding_window", 10**6)
     log_p, weights = by_hand(model, prompt, new, system, window=width)
     plain_log_p, plain_weights = by_hand(model, prompt, new, window=width)
-    assert (found.logprob, found.plain_logprob) == pytest.approx((log_p, plain_log_p), abs=1e-3)
+    assert (found.logprob, found.plain_logprob) == pytest.approx(
+        [float(x.sum()) for x in (log_p, plain_log_p)], abs=1e-3
+    )
     assert [x.text for x in found.parts] == TEXTS and found.tokens == [*REPLY]
     for part in found.parts:
         own = place_of(part.text, prompt)
         assert part.shares == pytest.approx(weights[:, own].sum(1).tolist(), abs=1e-5)
         assert part.plain_shares == pytest.approx(plain_weights[:, own].sum(1).tolist(), abs=1e-5)
         hidden, _ = by_hand(model, prompt, new, system, own, width)
-        assert part.effect == pytest.approx(log_p - hidden, abs=1e-3)
+        assert part.effects == pytest.approx((log_p - hidden).tolist(), abs=1e-3)
+        assert part.effect == pytest.approx(sum(part.effects), abs=1e-4)
         assert part.steering == ("bias +2.00" if part.role == "system" else "none")
     assert max(abs(x.effect) for x in found.parts) > 0.01
 
@@ -184,7 +187,7 @@ def test_each_format_keeps_users_text(found, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["file", "notebook"])
-def test_the_page_in_a_browser(found, tmp_path, place):
+def test_the_page_keeps_users_text_and_asks_for_nothing(found, tmp_path, place):
     found.save(path := tmp_path / "why.html")
     if place == "notebook":
         path.write_text(found._repr_html_())
@@ -192,17 +195,37 @@ def test_the_page_in_a_browser(found, tmp_path, place):
         frame = page.frames[-1]
         assert frame.locator(".part .text").all_text_contents() == [x.text for x in found.parts]
         assert frame.locator(".token").all_text_contents() == found.tokens
-        for token in (0, 5):
-            frame.locator(".token").nth(token).hover()
-            shares = [x.shares[token] for x in found.parts]
-            frame.wait_for_selector(f".token:nth-child({token + 1}).chosen")
-            light = frame.locator(".part").evaluate_all(
-                "parts => parts.map(x => +x.style.getPropertyValue('--light'))"
-            )
-            assert light == pytest.approx([x / max(shares) for x in shares], abs=0.01)
+        frame.locator(".part").nth(1).click()
+        assert "</script><img" in frame.locator("#choice").text_content()
         assert [frame.locator(f"#{x} polyline").count() for x in ("along", "decay")] == [3, 4]
-        assert not frame.locator("img, b").count()
+        assert not frame.locator("img, #reply b").count()
     assert (requests, errors) == ([path.as_uri()], [])
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["Be kind.", "\n", "🚲🚲", "\n", "{", "\n", '    "a": 1', "\n", "}"],
+        ["We are Bikes Inc. in St. Olav Street.", " ", "Come in."],
+        ["他说\uff1a“你好。”", "", "然后走了。"],
+        ["كيف حالك؟", " ", "أنا بخير."],
+    ],
+)
+def test_parts_lose_nothing_and_are_cut_between_sentences(parts):
+    model = tiny("llama", vocab_size=len(byte_tokenizer()), max_position_embeddings=256)
+    found = explain(model, byte_tokenizer(), chat("".join(parts), "a"), reply="b")
+    assert [x.text for x in found.parts] == [*parts[::2], "a"]
+
+
+def test_checks_judge_both_replies_and_change_neither():
+    free = explain(MODEL, TOKENIZER, CHAT, max_new_tokens=12, boost=3)
+    checks = [Check(lambda x: x == free.reply.strip(), rule="Ef gh!"), "words>99"]
+    found = explain(MODEL, TOKENIZER, CHAT, max_new_tokens=12, boost=3, checks=checks)
+    assert (found.reply, found.finish_reason) == (free.reply, "length")
+    outcomes = [(x.rule, x.kept, x.kept_without_steering) for x in found.verdicts]
+    assert outcomes[:2] == [(None, False, False), ("Ef gh!", True, False)]
+    assert {*outcomes[2:]} == {("Ab cd.", None, None), ("- ij B", None, None)}
+    assert "fails 1 of 2 checks" in str(found) and "limit of 12 tokens" in str(found)
 
 
 def test_a_shift_is_reported_only_where_a_layer_makes_it():

@@ -42,16 +42,16 @@ def test_a_job_keeps_its_lines_and_its_new_ones_name_the_new_formula(lapa2, tmp_
     assert (lapa2(*command, name, "--resume")[0], path.read_bytes()) == (0, whole)
 
 
-def shape_of(value):
+def fields_of(value, path=()):
     if isinstance(value, dict):
-        return {name: shape_of(x) for name, x in value.items()}
-    return [shape_of(value[0])] if isinstance(value, list) and value else None
+        return {path}.union(*(fields_of(x, (*path, name)) for name, x in value.items()))
+    return fields_of(value[0], (*path, 0)) if isinstance(value, list) and value else {path}
 
 
 @pytest.mark.parametrize("name", REPORTS)
-def test_reports_have_the_same_fields_today(lapa2, tmp_path, name):
+def test_reports_still_have_all_their_fields(lapa2, tmp_path, name):
     assert lapa2(*REPORTS[name], "--device", "cpu", "--output", name)[0] == 0
-    assert shape_of(lines_of(tmp_path / name)) == shape_of(lines_of(STORED / name))
+    assert fields_of(lines_of(tmp_path / name)) >= fields_of(lines_of(STORED / name))
 
 
 @pytest.mark.parametrize("name", ["compare.jsonl", "compare.csv"])
