@@ -32,9 +32,10 @@ def packed(matrix: Tensor) -> Tensor:
         part = functional.pad(part.float(), padding).reshape(-1, BLOCK, count, BLOCK)
         # Rounded up, so that no value lies past 127.
         scales = (part.abs().amax(dim=3, keepdim=True).clamp(min=1e-30) / 126.5).bfloat16()
-        values = (part / scales.float()).round_().to(torch.int8)
-        for target, source in zip(_by_output(own), (values, scales), strict=True):
-            target.copy_(source if source is scales else source.view(torch.int32))
+        values = (part / scales.float()).round_().to(torch.int8).contiguous()
+        own_values, own_scales = _by_output(own)
+        own_values.copy_(values.view(torch.int32))
+        own_scales.copy_(scales)
     return blocks
 
 

@@ -149,7 +149,7 @@ def test_why_explains_the_last_reply_and_no_other_command_is_sent(talk):
     code, out, err = talk("/why", "Hi", "/boost 0", "/why", "/wyh", "/reset now", "Ho")
     first = reply(1, "Hi")
     assert out.startswith(f"{first}\nThe reply: ") and "bias +4.00" in out
-    assert out.endswith(f"steered.\n{reply(0, 'Hi', first, 'Ho')}\n")
+    assert out.endswith(f" without.\n{reply(0, 'Hi', first, 'Ho')}\n")
     assert code == 1 and "no reply to explain yet" in err and err.count("is no command") == 2
 
 

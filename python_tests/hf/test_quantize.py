@@ -37,16 +37,19 @@ def in_blocks(x):
 
 @pytest.mark.parametrize("rows", [1, 3, 70])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_a_product(rows, dtype):
+@pytest.mark.parametrize(("outputs", "inputs"), [(45, 100), (64, 96)])
+def test_a_product(rows, dtype, outputs, inputs):
     torch.manual_seed(0)
-    weight, bias, x = (torch.randn(x).to(dtype) for x in ((45, 100), (45,), (rows, 100)))
+    weight, bias, x = (
+        torch.randn(x).to(dtype) for x in ((outputs, inputs), (outputs,), (rows, inputs))
+    )
     weight[3], x[:, 5] = 0, 300  # an outlier costs only its own block its precision
     packed = Int8Weight.of(weight)
     rounded = packed.float().dequantized()
     for own, theirs in zip(rounded.split(32, 1), weight.float().split(32, 1), strict=True):
         assert ((own - theirs).abs() <= theirs.abs().amax(1, keepdim=True) / 250).all()
     expected = in_blocks(x.double()) @ rounded.double().T + bias
-    transposed = Int8Weight.of(weight.T, is_transposed=True)
+    transposed = Int8Weight.of(weight.T.contiguous(), is_transposed=True)
     for out in (nn.functional.linear(x, packed, bias), torch.addmm(bias, x, transposed)):
         error = (out - expected).abs() - expected.abs() * torch.finfo(dtype).eps
         assert error.quantile(0.8) < 1e-3 and error.max() < 0.1  # a tie may round either way
