@@ -73,6 +73,7 @@ def main() -> None:
                 "Method": method,
                 "Bias": name,
                 "Accuracy": cell("accuracy"),
+                "First 64": runs.cell(found["accuracy_by_position"][0], "accuracy"),
                 "Last 64": cell("accuracy_last"),
                 "Perplexity": cell("perplexity_geometric", ".0f"),
                 "Repetition": f"{found['repetition']:.2f}",

@@ -32,7 +32,7 @@ WORK = {
     "cuda": [Work("Llama-3-8B", "chats", rows, 256) for rows in (1, 32)],
 }
 QUICK = [Work("tiny", "texts", 2, 8), Work("tiny", "chats", 2, 8)]
-ROUNDS = {"cpu": 3, "cuda": 1}
+ROUNDS = {"cpu": 2, "cuda": 1}
 CHAT_TOKENS = 64
 
 

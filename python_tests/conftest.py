@@ -52,6 +52,13 @@ def lapa2(monkeypatch, capfd, tmp_path):
     return run
 
 
+@pytest.fixture
+def no_shortcuts(monkeypatch):
+    """Each layer of each step goes through the op's front door, where a test can watch it."""
+    monkeypatch.setattr("lapa2_ext.ops.attention.is_watched", lambda _: True)
+    monkeypatch.setattr("lapa2_ext.engine.tape.MOST_ROWS", 0)
+
+
 def pretrained(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -10,7 +10,7 @@ from transformers import CompileConfig
 from lapa2_ext import generate
 from lapa2_ext.engine.replay import HostSyncs
 from lapa2_ext.engine.runner import ModelRunner
-from lapa2_ext.ops import attention
+from lapa2_ext.ops import attention, prepared
 
 TOKENIZER = number_tokenizer()
 PREFIX, PROMPTS = "5 6 7", ["20", "30 32 33 34 35"]
@@ -32,11 +32,18 @@ def assert_matches_oracle(model, layers=None, **options):
 
 
 @pytest.fixture
-def op_calls(monkeypatch):
+def op_calls(monkeypatch, no_shortcuts):
     """The inputs of each call of the op."""
     calls, op = [], attention.call_op
     monkeypatch.setattr(attention, "call_op", lambda x: (calls.append(x), op(x))[1])
     return calls
+
+
+def test_a_step_checks_the_ops_inputs_once_for_each_kind_of_layer(monkeypatch):
+    checks, check = [], prepared.check
+    monkeypatch.setattr(prepared, "check", lambda x: checks.append(check(x)))
+    assert_matches_oracle(tiny("llama", num_hidden_layers=12))
+    assert 0 < len(checks) <= 2 * 15  # those with floors, and those without
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -23,7 +23,7 @@ ACROSS = Span(positions=(70, 82), schedule=HeadFloor(0.6, prefill=True))
 
 
 @pytest.fixture
-def op_calls(monkeypatch):
+def op_calls(monkeypatch, no_shortcuts):
     calls, op = [], attention.call_op
     monkeypatch.setattr(attention, "call_op", lambda x: (calls.append(x), op(x))[1])
     return calls

@@ -12,7 +12,7 @@ from lapa2_ext.ops import backends, kernels, self_check
 
 
 @pytest.fixture
-def launches(emulated_op, monkeypatch):
+def launches(emulated_op, monkeypatch, no_shortcuts):
     """Makes the emulated kernel the CPU's, and lists the inputs of its calls."""
     calls, attend = [], kernels.attend
     monkeypatch.setattr(kernels, "attend", lambda x: calls.append(x) or attend(x, emulated_op))
