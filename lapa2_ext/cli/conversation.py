@@ -22,7 +22,8 @@ class Conversation(Chat):
         """Whether it went well. At a terminal, the user has seen each error and gone on."""
         is_terminal, failed = sys.stdin.isatty(), False
         if is_terminal:
-            import readline  # noqa: F401 (it gives `input` editing and a history)
+            with contextlib.suppress(ImportError):  # Windows has none, and needs none
+                import readline  # noqa: F401 (it gives `input` editing and a history)
 
             print(_HELP, file=sys.stderr)
         with contextlib.suppress(EOFError):

@@ -125,8 +125,7 @@ class ModelRunner:
         if not (is_alone and (self._captures or self._compiled)):
             batch = DecodeBatch.of(self.model, self._layers, rows)
             eager = functools.partial(self._run, ModelRunner.step, batch)
-            left = min(row.capacity - len(row.tokens) for row in rows)
-            is_taped = self._tapes and len(rows) <= tape.MOST_ROWS and left >= tape.LEAST_STEPS
+            is_taped = self._tapes and tape.suits(rows, batch.table.schedules)
             return batch, tape.Taped(eager, self.model) if is_taped else eager
         self._most_rows = max(self._most_rows, len(rows))
         size = min(1 << (len(rows) - 1).bit_length(), self._most_rows)

@@ -5,7 +5,7 @@ place, so later steps run that list, with none of the model's Python, no views a
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lapa2_ext import overrides
+from lapa2_ext.control.schedules import Schedule, is_built_in
+from lapa2_ext.engine.block_manager import Row
 from lapa2_ext.engine.replay import DispatchMode, waits_for_device
 from lapa2_ext.ops import attention
 
@@ -22,10 +24,16 @@ _EAGER_STEPS = 2  # in which the op checks its kernel, and many a short reply en
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr}  # they are not dispatched
 
 
+def suits(rows: Sequence[Row], schedules: Sequence[Schedule]) -> bool:
+    left = min(row.capacity - len(row.tokens) for row in rows)
+    return len(rows) <= MOST_ROWS and left >= LEAST_STEPS and all(map(is_built_in, schedules))
+
+
 def can_record(model: nn.Module) -> bool:
     """A hook or a user's own code must run in every step, since it may count or change things."""
     hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    return not any(hooks) and all(map(_is_stock, model.modules()))
+    is_plain = not (any(hooks) or torch.is_autocast_enabled("cpu"))
+    return is_plain and all(map(_is_stock, model.modules()))
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -133,7 +141,7 @@ def _shares_memory(one: Tensor, other: Tensor) -> bool:
     return one.untyped_storage() is other.untyped_storage()
 
 
-def _run_and_copy(targets: list[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _run_and_copy(targets: Sequence[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     result = func(*args, **kwargs)
     for target, x in zip(targets, [result] if isinstance(result, Tensor) else result, strict=True):
         if target is not None:

@@ -150,14 +150,14 @@ def explain_reply(
         parts=found,
         tokens=tokens,
         reply="".join(tokens),
-        plain_reply=unsteered and unsteered.text,
+        plain_reply=unsteered.text if unsteered else None,
         logprob=float(steered.logprobs.sum()),
         plain_logprob=float(plain.logprobs.sum()),
         steering=_described(request, group.steering),
         decay=None if is_by_rule else _decay(request, places, steered, plain),
         model=base.name_or_path or type(base).__name__,
         finish_reason=result.finish_reason,
-        plain_finish_reason=unsteered and unsteered.finish_reason,
+        plain_finish_reason=unsteered.finish_reason if unsteered else None,
         tries=result.tries,
         verdicts=verdicts_on(
             group.prompt, group.steering, checks, found, Replies(result, unsteered, tokens)

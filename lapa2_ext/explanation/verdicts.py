@@ -79,11 +79,11 @@ def verdicts_on(
         kept = plain = None
         if check.applies_to(last_question(prompt)):
             kept = check(replies.steered.answer)
-            plain = replies.plain and check(replies.plain.answer)
-        used = part and _is_used(part)
+            plain = check(replies.plain.answer) if replies.plain else None
+        used = _is_used(part) if part else None
         evidence = _evidence(part, replies.tokens, kept)
         advice = " ".join(_advice(check, used, steering, replies.steered)) if kept is False else ""
-        text = check.rule or (part and part.text.strip())
+        text = check.rule or (part.text.strip() if part else None)
         found.append(RuleVerdict(text, number, check.name, kept, plain, used, evidence, advice))
         checked.update(map(parts.index, own))
     for i in sorted(rules.keys() - checked, key=lambda i: -max(parts[i].effects)):

@@ -60,10 +60,11 @@ class CausalPrefill(NamedTuple):
         q, k, v, mask, (scale, softcap, sinks, *_), spans = self
         end, real, window = (mask and mask.causal) or CausalMask(q.shape[2])
         keys = end - (q.shape[2] - stop)  # up to the last of these queries
+        others |= {"scale": scale, "softcap": softcap, "sinks": sinks, "window": window}
         inputs = Inputs(
             *(q[:, :, first:stop], k[:, :, :keys], v[:, :, :keys], spans[:, : bias.shape[3]]),
             bias[:, :, first:stop].expand(-1, q.shape[1], -1, -1),
             None if real is None else real[:, :keys].to(q.device),
-            **{"scale": scale, "softcap": softcap, "sinks": sinks, "window": window} | others,
+            **others,
         )
         return Attended(*attention.call_op(inputs))

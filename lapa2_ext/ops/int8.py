@@ -88,7 +88,7 @@ class Int8Weight(Tensor):
         """For `get_memory_footprint`. The scales add a sixteenth."""
         return 1
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight(shape={list(self.shape)}, dtype={self.dtype})"
 
     def _rows(self, outputs: Tensor) -> Tensor:
@@ -165,8 +165,9 @@ class _Product(torch.autograd.Function):
         refuse("be trained, nor train anything else")
 
 
-if not isinstance(kernels.extension(), str):
+def _fake(x: Tensor, blocks: Tensor, outputs: int, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], outputs)
 
-    @torch.library.register_fake("lapa2_kernels::int8_linear")
-    def _(x: Tensor, blocks: Tensor, outputs: int, *_: object) -> Tensor:
-        return x.new_empty(*x.shape[:-1], outputs)
+
+if not isinstance(kernels.extension(), str):
+    torch.library.register_fake("lapa2_kernels::int8_linear", _fake)

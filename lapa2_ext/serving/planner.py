@@ -158,7 +158,8 @@ class Planner:
             counts = np.array([1 + drafts, 1 + self._max_query_len], np.int32)
             starts, tokens = np.cumsum([0, *counts], dtype=np.int32), int(counts.sum())
             tensors = torch.arange(tokens), *map(torch.from_numpy, (starts, counts)), table
-            step = self.plan(rows, starts, int(counts[1]), *(x.to(k.device) for x in tensors))
+            moved: list[Any] = [x.to(k.device) for x in tensors]
+            step = self.plan(rows, starts, int(counts[1]), *moved)
             q = k.new_zeros(tokens, layer.heads, k.shape[3], dtype=dtype)
             step.run_layer(q, k, v, torch.empty_like(q), layer)
 

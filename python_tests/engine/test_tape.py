@@ -5,7 +5,7 @@ import torch
 from support.chats import NAMES, chat, letter_tokenizer
 from support.models import FAMILIES, Recorder, tiny
 
-from lapa2_ext import HeadFloor, ShareFloor, generate
+from lapa2_ext import HeadFloor, Schedule, ShareFloor, generate
 from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.engine.tape import Taped
 
@@ -39,7 +39,7 @@ def test_a_replay_has_the_same_bits(family, options, steps):
     assert torch.equal(replayed, scores(model, **options, disable_compile=True))
 
 
-@pytest.mark.parametrize("kind", ["hook", "forward", "class"])
+@pytest.mark.parametrize("kind", ["hook", "forward", "class", "schedule"])
 def test_a_users_own_code_runs_in_every_step(kind):
     model, passes = tiny("llama", vocab_size=len(NAMES)), []
     layer = model.model.norm
@@ -49,13 +49,18 @@ def test_a_users_own_code_runs_in_every_step(kind):
         passes.append(1)
         return stock(args[-1])
 
+    class Observer(Schedule):
+        def feedback(self, reading):
+            passes.extend([1] * (reading.depth == 0))
+
+    options = {"schedule": Observer(prefill=True)} if kind == "schedule" else {}
     if kind == "hook":
         layer.register_forward_hook(lambda *_: passes.append(1))
     elif kind == "forward":
         layer.forward = counted
-    else:
+    elif kind == "class":
         layer.__class__ = type("Counted", (type(layer),), {"forward": counted})
-    scores(model)
+    scores(model, **options)
     assert len(passes) >= TOKENS
 
 

@@ -97,3 +97,10 @@ def test_the_binding_checks_shapes_itself(emulated_op, name):
     x[name] = x[name][:1]
     with pytest.raises(RuntimeError, match=f"{name} has the wrong shape"):
         emulated_op(*x.values(), None, 1.0, 0.0, False)
+
+
+def test_a_kernel_that_fails_its_self_check_is_not_named_as_the_backend(monkeypatch):
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    attend = kernels.attend
+    monkeypatch.setattr(kernels, "attend", lambda x: attend(x._replace(bias=-x.bias)))
+    assert backends.describe(torch.device("cpu")).startswith("PyTorch, because the kernel failed")

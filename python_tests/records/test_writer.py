@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -81,3 +83,9 @@ def test_what_is_not_this_job_is_left_alone(tmp_path, name, change, message):
     with Writer(path, COLUMNS) as writer, pytest.raises(ValueError, match=message):
         writer.resume(ROWS)
     assert path.read_bytes() == changed
+
+
+def test_the_writer_loads_where_there_is_no_fcntl():
+    """As on Windows."""
+    code = "import sys; sys.modules['fcntl'] = None; import lapa2_ext.records.writer"
+    subprocess.run([sys.executable, "-c", code], check=True)
