@@ -26,7 +26,17 @@ ROUNDS = 3
 
 @contextlib.contextmanager
 def serving(model: str) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
-    command = [sys.executable, "-m", "lapa2_ext", "serve", model, "--engine", "lapa2"]
+    command = [
+        sys.executable,
+        "-m",
+        "lapa2_ext",
+        "serve",
+        model,
+        "--engine",
+        "lapa2",
+        "--dtype",
+        "float32",
+    ]
     with subprocess.Popen(
         [*command, "--boost", "1", "--port", "0"], stderr=subprocess.PIPE
     ) as server:

@@ -1,36 +1,31 @@
-"""Each figure in the README is the one that a benchmark saved."""
+"""Each figure in the README's tables is the one that a benchmark saved."""
 
 import json
 import re
 
 from support.docs import ROOT
 
-RULES, CPU = (
-    json.loads((ROOT / f"benchmarks/results/{x}.json").read_text()) for x in ("rules", "cpu")
+RULES, CHAT = (
+    json.loads((ROOT / f"benchmarks/results/{x}.json").read_text()) for x in ("rules", "cpu-chat")
 )
+GRANITE, OLMO = "ibm-granite/granite-4.0-350m", "allenai/OLMo-2-0425-1B-Instruct"
+METHODS = "no steering", "the rule repeated", "the default", "resampling", "require"
 
 
-def kept(scene, method, model="ibm-granite/granite-4.0-350m"):
+def kept(model, scene, method):
     holds, replies = map(int, RULES[model][scene][method]["counts"]["holds"].split("/"))
-    return holds / replies
-
-
-def speed(rows, loop):
-    (found,) = (
-        x["vs stock"]
-        for x in CPU["stages"]["generation"]["rows"]
-        if (x["kind"], x["rows"], x["loop"]) == ("chats", rows, loop)
-    )
-    return found
+    return f"{holds / replies:.0%}"
 
 
 def test_the_readme():
-    section = (ROOT / "README.md").read_text().split("## What to expect")[1].split("\n## ")[0]
-    rules = [(x, y) for x in ("clean", "drift") for y in ("no steering", "the default", "require")]
-    speeds = [(rows, loop) for rows in (16, 1) for loop in ("steered", "generate")]
-    assert re.findall(r"\b\d[\d.]*\d%?", section) == [
-        *(f"{kept(*x):.0%}" for x in rules),
-        "16",
-        *(f"{speed(*x):.1f}" for x in speeds),
+    rows = (GRANITE, "clean"), (GRANITE, "drift"), (OLMO, "clean"), (OLMO, "exception")
+    rules = [kept(x, y, z) for x, y in rows for z in METHODS[: 5 if x == GRANITE else 3]]
+    speeds = [
+        f"{row['tokens a second']:.0f}"
+        for model in ("SmolLM2-360M", "granite-4.0-350m")
+        for weights in ("llama.cpp, Q8_0", "bfloat16", "int8")
+        for row in CHAT["stages"]["one_chat"]["rows"]
+        if (row["model"], row["weights"]) == (model, weights)
     ]
-    assert CPU["cores"] == 2 and speed(1, "llama.cpp, Q8_0") > speed(1, "generate")
+    assert re.findall(r"\| (\d+%?)(?= \|)", (ROOT / "README.md").read_text()) == rules + speeds
+    assert CHAT["cores"] == 2

@@ -255,13 +255,23 @@ def test_the_command_serves_a_file_from_another_folder(tmp_path):
 def test_the_walk_of_the_first_page(stand_ins, tmp_path, lapa2, monkeypatch):
     shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
     blocks = blocks_of(ROOT / "docs/quickstart.md")
-    _, questions, compare, required, talk, serve, python = (code for _, code in blocks)
-    (tmp_path / "questions.txt").write_text(questions)
-    assert not lapa2(*shlex.split(compare.replace("\\\n", ""))[1:], "--max-new-tokens", "24")[0]
+    (_, *commands), (questions, *_), (shown,), (python,) = (
+        [code for kind, code in blocks if kind == x] for x in ("sh", "text", "toml", "python")
+    )
+    compare, required, *with_the_file, serve = "".join(commands).replace("\\\n", "").splitlines()
+    (tmp_path / "questions.txt").write_text("\n".join(questions.splitlines()[:2]))
+
+    def run(command):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
+        assert not lapa2(*shlex.split(command)[1:], "--max-new-tokens", "24")[0], command
+
+    run(compare)
+    run(required)
     file = tmp_path / "bot.toml"
-    file.write_text(file.read_text().replace(f"# {required}", required))
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
-    assert not lapa2(*talk.split()[1:])[0]
+    file.write_text(file.read_text().replace("# require", "require"))
+    assert shown.splitlines()[0] in file.read_text().splitlines()
+    for command in with_the_file:
+        run(command)
     command = [sys.executable, "-m", "lapa2_ext", *serve.replace("8000", "0").split()[1:]]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
