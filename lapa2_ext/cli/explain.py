@@ -98,7 +98,8 @@ def explain(
     name = model or flags.default_model(own.steering.is_chat(own.prompt))
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": seed is not None}
     engine = Engine(*inputs.load_model(name, device, dtype, heads), **options | file.settings)
-    reply = cells.given(record, "reply") if reply is None else reply
+    is_result = cells.given(record, "format_version") is not None  # of `generate` or `compare`
+    reply = cells.given(record, "text" if is_result else "reply") if reply is None else reply
     with blaming(record.place):
         found = explain_prompt(engine, own.prompt, own.steering, reply, seed, checks=checks)
     print(found)

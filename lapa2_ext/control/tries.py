@@ -161,5 +161,5 @@ def warn_of(failures: Sequence[Sequence[str]], replies: int) -> None:
         names = ", ".join(dict.fromkeys(itertools.chain(*failures)))
         which = "the reply" if replies == 1 else f"{len(failures)} of {replies} replies"
         # `warn` would show a chat's second failure of the same kind no more.
-        message = f"no try passed for {which}; .failed has {names:.300}"
+        message = f"no try passed for {which}; what still fails is {names:.300}"
         warnings.warn_explicit(message, UserWarning, "lapa2_ext", 0, module=__name__)

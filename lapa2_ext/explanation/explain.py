@@ -23,7 +23,7 @@ from lapa2_ext.explanation.explanation import Decay, Explanation
 from lapa2_ext.explanation.parts import Place, places_in
 from lapa2_ext.explanation.passes import Measured, Passes
 from lapa2_ext.explanation.prompt_part import ByLayer, PromptPart
-from lapa2_ext.explanation.verdicts import Replies, verdicts_on
+from lapa2_ext.explanation.verdicts import Replies, fault_of, verdicts_on
 from lapa2_ext.hf import models, support
 from lapa2_ext.hf.models import Model
 from lapa2_ext.hf.tables import rotations_of
@@ -144,6 +144,7 @@ def explain_reply(
         for i, place in enumerate(places)
     ]
     tokens = token_texts(engine.tokenizer, reply, engine.joins(group))
+    replies = Replies(result, unsteered if request.spans else None, tokens)
     base = models.base_of(engine.model)
     is_by_rule = group.is_chat and all(x.gain for x in request.spans)
     return Explanation(
@@ -159,9 +160,8 @@ def explain_reply(
         finish_reason=result.finish_reason,
         plain_finish_reason=unsteered.finish_reason if unsteered else None,
         tries=result.tries,
-        verdicts=verdicts_on(
-            group.prompt, group.steering, checks, found, Replies(result, unsteered, tokens)
-        ),
+        verdicts=verdicts_on(group.prompt, group.steering, checks, found, replies),
+        fault=fault_of(group.prompt, group.steering, checks, replies),
     )
 
 

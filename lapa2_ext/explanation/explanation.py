@@ -51,9 +51,13 @@ class Explanation:
     plain_finish_reason: str | None
     tries: int  # that `require` took
     verdicts: list[RuleVerdict]
+    fault: str | None  # why the reply is not sound
 
     @property
     def headline(self) -> str:
+        return self._on_checks() + f" The reply is not sound: it {self.fault}." * bool(self.fault)
+
+    def _on_checks(self) -> str:
         judged = [x.kept for x in self.verdicts if x.kept is not None]
         if not judged:
             return "No check says whether a rule was kept."
@@ -77,7 +81,12 @@ class Explanation:
     @property
     def notes(self) -> list[str]:
         """What a reader must know to trust the verdicts."""
-        lines = []
+        lines = ["Nothing is steered."] * (self.steering == "none")
+        if self.fault:
+            lines.append(
+                "Too much steering can cause that, so try a lower --boost. Under --require, such a "
+                "reply is tried again, and --fallback replaces it if no try is sound."
+            )
         if self.finish_reason == "length":
             lines.append(f"The reply hit its limit of {len(self.tokens)} tokens, and is cut off.")
         if self.tries > 1:
@@ -96,7 +105,7 @@ class Explanation:
     def summary(self) -> str:
         """The steering. What several parts share is said once."""
         if self.steering == "none":
-            return "Nothing is steered."
+            return f"The reply's log-probability is {self.logprob:z.1f}, with no steering."
         alike = collections.defaultdict(list)
         for part in self.parts:
             alike[part.steering].append(part)
@@ -113,7 +122,7 @@ class Explanation:
     @property
     def replies(self) -> dict[str, str]:
         """By their headings."""
-        if self.plain_reply is None:
+        if self.plain_reply is None or self.steering == "none":
             return {"The reply": self.reply}
         return {"Without steering": self.plain_reply, "With steering": self.reply}
 

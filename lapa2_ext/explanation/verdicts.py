@@ -10,7 +10,8 @@ from typing import NamedTuple
 from lapa2_ext.checks.check import Check, checks_from
 from lapa2_ext.checks.rules import rules_for
 from lapa2_ext.checks.texts import folded
-from lapa2_ext.control.messages import Messages, last_question
+from lapa2_ext.checks.verdict import verdict
+from lapa2_ext.control.messages import Messages, last_question, systems_of
 from lapa2_ext.control.steering import Steering
 from lapa2_ext.engine.result import Result
 from lapa2_ext.evaluation.printing import excerpt
@@ -92,6 +93,17 @@ def verdicts_on(
     return sorted(found, key=lambda x: (x.kept is None, bool(x.kept)))
 
 
+def fault_of(
+    prompt: str | Messages, steering: Steering, checks: Sequence[Check], replies: Replies
+) -> str | None:
+    """Why a chat's reply is not sound, as `compare` and `require` would say."""
+    if not steering.is_chat(prompt):
+        return None
+    rules, plain = systems_of(prompt) or steering.texts(), replies.plain or replies.steered
+    asked = [*checks, *steering.require], rules, last_question(prompt), plain.answer
+    return verdict(replies.steered.answer, *asked).fault
+
+
 def _parts_of(check: Check, parts: Sequence[PromptPart]) -> list[PromptPart]:
     """Those that hold its rule or lie in it. A guess would blame a rule that may be innocent."""
     rules = [*map(_plainly, rules_for(check, [x.text for x in parts], guesses=False))]
@@ -111,7 +123,10 @@ def _is_used(part: PromptPart) -> bool:
 
 def _evidence(part: PromptPart | None, tokens: Sequence[str], kept: bool | None) -> str:
     if part is None:
-        return "It matches no sentence of the prompt. Name its rule to see whether that was used."
+        return (
+            "It matches no sentence of the prompt. To see whether its rule was used, write it in a "
+            "settings file as { test = ..., rule = ... } (in Python, Check(test, rule=...))."
+        )
     if not _is_used(part):
         text = f"This text made no token {USED_FACTOR} times likelier, so "
         if kept:

@@ -63,3 +63,11 @@ def test_checks_come_from_the_flag_and_from_the_row(lapa2, tmp_path):
     (tmp_path / "in.csv").write_text("prompt,reply,checks\na,one two,words<2\n")
     out = lapa2(*COMMAND, "--input", "in.csv", "--system", "Say one.", "--check", "contains:one")[1]
     assert "fails 1 of 2 checks" in out and "Broken: words<2" in out and "Kept: Say one." in out
+
+
+@pytest.mark.parametrize("name", ["replies.csv", "replies.jsonl"])
+def test_a_row_of_a_comparison_is_explained_with_its_drift_and_its_reply(lapa2, name):
+    compare = ["compare", *COMMAND[1:], "--system", "Cd.", "--prompt", "ef", "--check", "words>9"]
+    assert not lapa2(*compare, "--drift", "--boost", "2", "--output", name)[0]
+    out = lapa2(*COMMAND, "--input", name, "--row", "3", "--system", "Cd.")[1]
+    assert out.startswith("The reply: ") and "Why does bread go stale?" in out and "Cd." in out

@@ -245,3 +245,15 @@ def test_a_given_answer_follows_the_end_of_the_reasoning(before):
     tokenizer = letter_tokenizer(every_role(words) + "{{ '<think>' if add_generation_prompt }}")
     found = explain(MODEL, tokenizer, CHAT, reply=REPLY)
     assert "".join(found.tokens) == (before.removeprefix("<think>") or "</think>") + REPLY
+
+
+def test_a_reply_that_passes_its_checks_may_yet_be_unsound():
+    rule = "Never quote a price."
+    found = explain(MODEL, TOKENIZER, chat(rule, "How much?"), reply=rule, checks="words<9")
+    assert found.fault == "recites the rule" and "not sound: it recites" in found.headline
+
+
+def test_without_steering_there_is_one_reply_to_show():
+    text = str(explain(MODEL, TOKENIZER, CHAT, boost=0, max_new_tokens=4, checks="words>9"))
+    assert text.startswith("The reply: ") and "Nothing is steered." in text
+    assert "With steering" not in text and "as it does without" not in text

@@ -26,7 +26,7 @@ PARTS = [
 ]
 FOUND = Explanation(
     *(PARTS, TOKENS, "".join(TOKENS), "Plain.", -0.01, -3.0, "RuleGain at boost 1", None),
-    *("the-model", "length", "stop", 1, []),
+    *("the-model", "length", "stop", 1, [], None),
 )
 IS_SEEN = """x => {
   const box = x.getClientRects()[0];
