@@ -56,7 +56,8 @@ def _calls(model: Any, prompt: Sequence[int], first: int) -> list[tuple[Tensor, 
     ids = torch.tensor([prompt])
     with replacing_attention(model, keep), contextlib.ExitStack() as stack:
         for module in model.modules():  # only there: a recurrent state restarts at position 0
-            if any("inv_freq" in name for name, _ in module.named_buffers(recurse=False)):
+            names = (name for name, _ in module.named_buffers(recurse=False))
+            if any("inv_freq" in name or name == "embed_positions" for name in names):
                 stack.enter_context(module.register_forward_pre_hook(later, with_kwargs=True))
         positions = torch.arange(len(prompt))[None]
         model(ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False)

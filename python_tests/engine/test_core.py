@@ -99,6 +99,7 @@ def test_a_sample_goes_on_as_before_after_a_cut_or_a_fork(options):
     assert other.tokens[:8] == whole[:8] and other.tokens != whole
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_a_job_computes_no_token_of_a_finished_text(monkeypatch):
     model, sizes, step = tiny("llama"), [], ModelRunner.step
     monkeypatch.setattr(

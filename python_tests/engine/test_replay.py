@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lapa2_ext import HeadFloor, ShareFloor, generate
 from lapa2_ext.engine import replay, runner
-from lapa2_ext.engine.runner import ModelRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:from token", "error:the model's step runs without")
 
@@ -33,14 +32,6 @@ def device(request, monkeypatch):
         monkeypatch.setattr(runner, "can_capture", lambda _: True)
         monkeypatch.setattr(replay, "capture", Tape().capture)
     return request.param
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """One entry for each time that Python runs the step."""
-    runs, step = [], ModelRunner.step
-    monkeypatch.setattr(ModelRunner, "step", lambda *x: runs.append(1) or step(*x))
-    return runs
 
 
 def scores(model, **options):

@@ -6,7 +6,6 @@ from support.chats import NAMES, chat, letter_tokenizer
 from support.models import FAMILIES, Recorder, tiny
 
 from lapa2_ext import HeadFloor, Schedule, ShareFloor, generate
-from lapa2_ext.engine.runner import ModelRunner
 from lapa2_ext.engine.tape import Taped
 
 pytestmark = pytest.mark.filterwarnings("ignore:from token")
@@ -14,13 +13,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:from token")
 CHATS = [chat("ABCD" * 10, "a", "cd", "EF"), chat("ABCD" * 10, "ab", "c", "GHHG")]
 SETTINGS = [{}, {"guidance": 1}, {"schedule": HeadFloor(0.95)}, {"schedule": ShareFloor(0.95)}]
 TOKENS = 24
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    runs, step = [], ModelRunner.step
-    monkeypatch.setattr(ModelRunner, "step", lambda *x: runs.append(1) or step(*x))
-    return runs
 
 
 def scores(model, **options):
