@@ -61,15 +61,11 @@ class Explanation:
         judged = [x.kept for x in self.verdicts if x.kept is not None]
         if not judged:
             return "No check says whether a rule was kept."
+        if len(judged) == 1:
+            return "The reply passes its check." if judged[0] else "The reply fails its check."
         if all(judged):
-            return "The reply passes " + (
-                "its check." if len(judged) == 1 else f"all {len(judged)} checks."
-            )
-        return (
-            f"The reply fails {judged.count(False)} of {len(judged)} checks."
-            if judged[1:]
-            else "The reply fails its check."
-        )
+            return f"The reply passes all {len(judged)} checks."
+        return f"The reply fails {judged.count(False)} of {len(judged)} checks."
 
     @property
     def leading_verdicts(self) -> list[RuleVerdict]:

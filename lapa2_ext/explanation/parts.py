@@ -86,10 +86,8 @@ def _sentences(locator: Locator, role: str, characters: range) -> Iterator[Place
     found: list[tuple[int, int, range]] = []
     for own in sentence_ranges(text):
         start = _with_indentation(text, own.start)
-        tokens, taken = (
-            locator.tokens_of(characters[start : own.stop]),
-            found[-1][2].stop if found else 0,
-        )
+        tokens = locator.tokens_of(characters[start : own.stop])
+        taken = found[-1][2].stop if found else 0
         positions = range(max(tokens.start, taken), tokens.stop)
         if found and not positions:
             start, _, positions = found.pop()

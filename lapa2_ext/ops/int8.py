@@ -81,7 +81,7 @@ class Int8Weight(Tensor):
         return cls(packed(matrix), weight.shape, weight.dtype, is_transposed)
 
     def dequantized(self) -> Tensor:
-        matrix = self._rows(torch.arange(self.outputs, device="cpu"))
+        matrix = self._matrix()
         return (matrix.t() if self.is_transposed else matrix).contiguous()
 
     def element_size(self) -> int:
@@ -94,12 +94,15 @@ class Int8Weight(Tensor):
     def _rows(self, outputs: Tensor) -> Tensor:
         return unpacked(self.blocks, outputs, self.inputs).to(self.dtype)
 
+    def _matrix(self) -> Tensor:
+        """[outputs, inputs], whether or not the weight is transposed."""
+        return self._rows(torch.arange(self.outputs, device="cpu"))
+
     def _times(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(reason := kernels.extension(), str):
             warnings.warn(f"int8 weights are slow, because {reason}", RuntimeWarning, 1)
         if isinstance(reason, str) or not x.numel():
-            matrix = self._rows(torch.arange(self.outputs, device="cpu"))
-            return functional.linear(x, matrix, bias)
+            return functional.linear(x, self._matrix(), bias)
         bias = None if bias is None else bias.to(x.dtype)
         out: Tensor = _Product.apply(x.contiguous(), self.blocks, self.outputs, bias)
         return out

@@ -28,10 +28,9 @@ class MaskBlocks:
     """`reach` lets a block skip the future, padding and what has slid out of a window. It never
     waits for an accelerator."""
 
-    def __init__(
-        self, block: Block, reach: Reach | None = None, causal: CausalMask | None = None
-    ) -> None:
-        self.block, self.reach, self.causal = block, reach, causal
+    def __init__(self, block: Block, reach: Reach | None = None) -> None:
+        self.block, self.reach = block, reach
+        self.causal: CausalMask | None = None  # set by a caller that knows the mask to be one
 
     def of_queries(self, first: int, stop: int) -> "MaskBlocks":
         def moved(queries: slice) -> slice:

@@ -33,9 +33,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     def __init__(self, path: Path | None, columns: Sequence[str]) -> None:
         self._path, self._layout = path, layout_for(path, columns)
-        mode = (
-            "ab" if path is not None and path.exists() and not path.is_file() else "a+b"
-        )  # a pipe
+        is_pipe = path is not None and path.exists() and not path.is_file()
+        mode = "ab" if is_pipe else "a+b"
         self._file: Any = sys.stdout.buffer if path is None else path.open(mode, buffering=0)
         self._is_file = path is not None and path.is_file()
         self._kept: int | None = 0  # bytes; None once the rest has been cut off
