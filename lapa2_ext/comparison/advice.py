@@ -24,6 +24,10 @@ def advice_on(runs: Mapping[str, Run], has_drifted: bool, to_paste: str) -> list
         return lines + [drift] * (not has_drifted)
     helps = ours.good > plain.good
     lines = [f"Recommended: {to_paste}" if helps else "None of the settings helps here."]
+    if helps and ours.required:
+        lines.append(
+            "It also uses require, which the baselines do not, so its lead comes from both."
+        )
     if helps and ours.figures["checks_sound_interval"][0] * len(ours.replies) <= plain.good:
         lines.append("Its lead could be chance; more chats would tell.")
     if repeated.good > max(ours.good, plain.good):
@@ -45,8 +49,11 @@ def _remedies(
         if kind.strip().lower() == "never":
             flag = shlex.join(["--never", text.strip()])
             yield f"Steering cannot keep a text out, but {flag} (in Python, never=) bans it."
-    if failing:
+    required = runs[best_of(runs)].required
+    if any(check not in required for check in failing):
         yield "To mend the replies that fail, give the checks as --require (in Python, require=)."
+    if any(check in required for check in failing):
+        yield "Some replies fail even with require, so raise its tries, or give a fallback."
     if cut := sum(x.is_cut and not x.verdict.is_good for x in chosen.replies):
         yield f"The token limit cut off {cut} of the failing replies; try more --max-new-tokens."
     if helps:

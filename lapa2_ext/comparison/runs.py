@@ -49,6 +49,7 @@ class Run:
     replies: list[Reply]
     figures: dict[str, Any]  # as `evaluate` names them
     curve: Curve | None = None
+    required: list[str] = field(default_factory=list)  # the checks that `require` enforced
 
     @property
     def good(self) -> int:
@@ -93,7 +94,11 @@ class Runner:
         runs: dict[str, Run] = {}
         baselines = {PLAIN: plain, REPEATED: [x.with_rule_repeated().unsteered() for x in shared]}
         for name, cases in self._each({**baselines, **tried}):
-            runs[name] = self._judged(shared, self._write(cases), runs.get(PLAIN))
+            replies = self._judged(shared, self._write(cases), runs.get(PLAIN))
+            required = sorted({check.name for case in cases for check in case.steering.require})
+            runs[name] = Run(
+                replies, rates.of_verdicts([x.verdict for x in replies]), None, required
+            )
         return runs
 
     def _each(self, settings: Cases) -> Iterator[tuple[str, Sequence[Case]]]:
@@ -105,7 +110,9 @@ class Runner:
             print(f"running {number} of {len(settings)}: {name}", file=sys.stderr)
             yield name, cases
 
-    def _judged(self, cases: Sequence[Case], results: list[Result], plain: Run | None) -> Run:
+    def _judged(
+        self, cases: Sequence[Case], results: list[Result], plain: Run | None
+    ) -> list[Reply]:
         replies = []
         for number, (case, result) in enumerate(zip(self._by_sample(cases), results, strict=True)):
             known = plain.replies[number].text if plain else result.answer
@@ -115,7 +122,7 @@ class Runner:
             checks = {check.name: check.name not in failed for check in applying}
             is_cut = result.finish_reason == "length"
             replies.append(Reply(case.prompt, result.answer, checks, fault, is_cut))
-        return Run(replies, rates.of_verdicts([reply.verdict for reply in replies]))
+        return replies
 
     def _measured(self, cases: Sequence[Case]) -> Run:
         model = self.engine.model

@@ -63,6 +63,14 @@ def test_it_recommends_what_holds_in_sound_replies(lapa2, script, obeys, advice)
     assert (looping[2], *looping[-2:]) == ("0%", "0/2", "2/2")  # it holds, but is not sound
 
 
+def test_what_require_brings_is_not_credited_to_steering(lapa2, script, tmp_path):
+    (tmp_path / "bot.toml").write_text('format_version = 1\nrequire = ["ends:Bye."]')
+    script(lambda chat, x: "Cats and dogs." + " Bye." * bool(x.require and chat == CHATS[0]))
+    out = lapa2(*COMMAND, "--config", "bot.toml", "--boost", "1")[1]
+    assert "Recommended: --boost 1\nIt also uses require" in out
+    assert "fail even with require" in out and "give the checks as --require" not in out
+
+
 def test_a_leak_shows_in_a_column_of_its_own(lapa2, script, tmp_path):
     rows = [{"messages": CHATS[0]}, {"messages": CHATS[1], "checks": ["never:Acme", "words<9"]}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
