@@ -28,8 +28,8 @@ Precision = Annotated[
 InteractivePrecision = Annotated[
     DType,
     Option(
-        help="The precision; int8 is the quickest on a CPU. There, auto is bfloat16 if both the "
-        "checkpoint and the processor have it, and else float32."
+        help="The precision; int8 is the quickest on a CPU. There, auto is bfloat16 if that is "
+        "the checkpoint's and is quicker on this processor, and else float32."
     ),
 ]
 Device = Annotated[str, Option(help="Where the model runs: cpu, cuda, cuda:1 and so on.")]

@@ -1,7 +1,8 @@
 """Quicker linear layers on a CPU.
 
 A decode step's small-batch GEMMs go to csrc/kernels/cpu/linear.h. On AMD's processors, torch's MKL
-leaves AVX-512 unused, so there a prefill's float32 GEMMs go to oneDNN, at twice the speed.
+leaves AVX-512 unused, so there a prefill's float32 GEMMs go to oneDNN, at twice the speed. A
+processor without bfloat16 instructions gets a prefill's GEMMs in float32, which is 8 times faster.
 """
 
 import functools
@@ -17,6 +18,7 @@ from lapa2_ext.ops.int8 import Int8Weight
 
 _ONEDNN_ROWS = (96, 128, 192, 256, 384, 512)
 _BFLOAT16_ROWS = 32  # for more, torch is quicker where the processor multiplies bfloat16
+_SLICE = 2**22  # weights are converted to float32 so many at a time
 
 
 def product_of(layer: Any) -> Callable[[Tensor], Tensor] | None:
@@ -39,9 +41,23 @@ def product_of(layer: Any) -> Callable[[Tensor], Tensor] | None:
             return linear(x.contiguous(), matrix, bias)
         if x.dtype is torch.float32 and prefers_onednn():
             return _through_onednn(x, matrix, bias)
+        if x.dtype is torch.bfloat16 and not multiplies_bfloat16():
+            return _in_float32(x, matrix, bias)
         return stock(x)
 
     return product
+
+
+def is_slowed_by_bfloat16(model: Any) -> bool:
+    """Without the instructions, torch is very slow at it, so our kernels must take every matrix.
+    Only x86 has been measured, so any other processor counts as slowed."""
+    if model.dtype is not torch.bfloat16 or torch.cpu.get_capabilities().get("avx512_bf16"):
+        return False
+    module: Any = kernels.extension()
+    if isinstance(module, str) or not module.cpu.startswith("AVX"):
+        return True
+    others = (x for x in model.modules() if not (isinstance(x, nn.Embedding) or product_of(x)))
+    return any(weight.dim() > 1 for x in others for weight in x.parameters(recurse=False))
 
 
 def is_dense(part: Tensor) -> bool:
@@ -58,6 +74,21 @@ def _most_rows(dtype: torch.dtype) -> int:
     if dtype is torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
         return 0 if torch.cpu._is_amx_tile_supported() else _BFLOAT16_ROWS
     return int(module.max_linear_rows)
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("avx512_bf16") or cpu.get("bf16"))  # on x86, and on Arm
+
+
+def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    wide, out = x.float(), x.new_empty(*x.shape[:-1], len(weight))
+    step = max(_SLICE // weight.shape[1], 1)
+    for part in (slice(first, first + step) for first in range(0, len(weight), step)):
+        own_bias = None if bias is None else bias[part].float()
+        out[..., part] = nn.functional.linear(wide, weight[part].float(), own_bias)
+    return out
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from transformers import (
     TokenizersBackend,
 )
 
+from lapa2_ext.hf.cpu_linear import is_slowed_by_bfloat16
 from lapa2_ext.hf.quantize import quantize
 
 _NUMERIC = re.compile(
@@ -50,7 +51,7 @@ def load(
     """The model and its tokenizer.
 
     On a CPU, "auto" is float32, and "int8" computes in it. "quickest" is bfloat16 if that is the
-    checkpoint's own dtype and the processor's. On a GPU, both "auto" and it are the checkpoint's.
+    checkpoint's own dtype, and is quicker here. On a GPU, both "auto" and it are the checkpoint's.
     """
     _require_name(name, "a model")
     if dtype == "int8" and device.type != "cpu":
@@ -78,6 +79,9 @@ def load(
     _require_numbers(name, getattr(model, "generation_config", None))
     if report["missing_keys"] and kind is AutoModelForSequenceClassification:
         raise ValueError(f"model {name!r} is not a classifier: its head would be random")
+    if dtype == "quickest" and device.type == "cpu" and is_slowed_by_bfloat16(model):
+        del model  # its buffers may have been rounded, so it is not converted
+        return load(name, device, "float32", kind)
     model = quantize(model).float() if dtype == "int8" else model.to(device)
     return model.eval(), tokenizer
 
@@ -87,8 +91,7 @@ def _loaded_dtype(dtype: str, config: PreTrainedConfig, device: torch.device) ->
         return dtype
     if dtype == "int8" or device.type != "cpu":
         return "auto"
-    is_lossless = config.dtype == torch.bfloat16 and has_bfloat16(device)
-    return "bfloat16" if dtype == "quickest" and is_lossless else "float32"
+    return "bfloat16" if dtype == "quickest" and config.dtype == torch.bfloat16 else "float32"
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:

@@ -85,6 +85,28 @@ def test_so_do_those_of_a_prefill_through_onednn(case, monkeypatch):
     torch.testing.assert_close(out.double(), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.skipif(torch.cpu._is_amx_tile_supported(), reason="torch does all bfloat16 with AMX")
+@pytest.mark.parametrize("case", ["linear", "no bias", "conv1d"])
+@torch.no_grad()
+def test_a_prefill_in_bfloat16_is_multiplied_in_float32_where_that_is_quicker(case, monkeypatch):
+    monkeypatch.setattr("lapa2_ext.hf.cpu_linear.multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr("lapa2_ext.hf.cpu_linear._SLICE", 70 * 10)
+    layer, x, dtypes = CASES[case][0]().bfloat16(), torch.randn(2, 50, 70).bfloat16(), []
+    if layer.bias is not None:
+        layer.bias.normal_()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            dtypes.extend([args[0].dtype] if "mm" in func.__name__ else [])
+            return func(*args, **(kwargs or {}))
+
+    with cpu_layers(layer), Products():
+        out = layer(x)
+    assert (dtypes, out.dtype) == ([torch.float32] * 4, torch.bfloat16)
+    expected = copy.deepcopy(layer).double()(x.double())
+    torch.testing.assert_close(out.double(), expected, atol=1e-4, rtol=torch.finfo(x.dtype).eps)
+
+
 def test_gradients_and_other_threads_stay_with_torch():
     layer = nn.Linear(4, 3)
 

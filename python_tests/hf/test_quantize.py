@@ -14,7 +14,7 @@ from torch import nn
 from transformers import CompileConfig
 
 from lapa2_ext import Chat, explain, generate, quantize, score, steered
-from lapa2_ext.hf import loading
+from lapa2_ext.hf import cpu_linear, loading
 from lapa2_ext.ops import kernels
 from lapa2_ext.ops.int8 import Int8Weight
 
@@ -131,21 +131,31 @@ def test_what_it_cannot_do_is_refused_by_name(action, message, tmp_path):
     assert model(IDS).logits.isfinite().all()
 
 
-def saved(folder, dtype):
-    model_of().to(dtype).save_pretrained(folder)
+def saved(folder, dtype, family="llama"):
+    model_of(family).to(dtype).save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     return str(folder)
 
 
-@pytest.mark.parametrize("has_bfloat16", [True, False])
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-def test_the_quickest_precision_keeps_every_bit_of_the_weights(
-    stored, has_bfloat16, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(loading, "has_bfloat16", lambda _: has_bfloat16)
-    name, cpu = saved(tmp_path, stored), torch.device("cpu")
+@pytest.mark.parametrize(
+    ("stored", "family", "instructions", "quickest"),
+    [
+        (torch.float32, "llama", "AVX-512 with bf16", torch.float32),
+        (torch.bfloat16, "llama", "AVX2", torch.bfloat16),
+        (torch.bfloat16, "llama", "portable", torch.float32),
+        (torch.bfloat16, "gpt_oss", "AVX-512 with bf16", torch.bfloat16),
+        (torch.bfloat16, "gpt_oss", "AVX2", torch.float32),  # torch multiplies its experts
+    ],
+    ids=str,
+)
+def test_the_quickest_precision(stored, family, instructions, quickest, tmp_path, monkeypatch):
+    has = {"avx512_bf16": "bf16" in instructions}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
+    monkeypatch.setattr(kernels.extension(), "cpu", instructions)
+    monkeypatch.setattr(cpu_linear, "_most_rows", lambda _: 64)
+    name, cpu = saved(tmp_path, stored, family), torch.device("cpu")
     dtypes = [loading.load(name, cpu, x)[0].dtype for x in ("quickest", "auto", "int8")]
-    assert dtypes == [stored if has_bfloat16 else torch.float32, torch.float32, torch.float32]
+    assert dtypes == [quickest, torch.float32, torch.float32]
 
 
 def test_the_commands(lapa2, tmp_path):

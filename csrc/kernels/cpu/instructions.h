@@ -107,9 +107,9 @@ constexpr bool kMultipliesPairs = false;
 #endif
 
 // To each lane of `sums`, `multiply_add` adds the four products of its 8-bit integers. VNNI takes
-// its weights unsigned, and so with an offset.
+// its weights unsigned, and so with an offset. One input serves `kQuadsAcross` registers of them.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr int kWeightOffset = 128;
+constexpr int kWeightOffset = 128, kQuadsAcross = kRegisters / 16;
 using Quads = Ints;
 inline Quads weight_quads(Ints bytes) { return bytes ^ static_cast<int32_t>(0x80808080); }
 inline Quads input_quads(Ints bytes) { return bytes; }
@@ -121,7 +121,7 @@ inline Ints multiply_add(Ints sums, Quads w, Quads x) {
 #endif
 }
 #elif defined(__aarch64__)
-constexpr int kWeightOffset = 0;
+constexpr int kWeightOffset = 0, kQuadsAcross = 2;
 using Quads = int8x16_t;
 inline Quads weight_quads(Ints bytes) { return vreinterpretq_s8_s32(bytes); }
 inline Quads input_quads(Ints bytes) { return weight_quads(bytes); }
@@ -134,8 +134,19 @@ inline Ints multiply_add(Ints sums, Quads w, Quads x) {
   return vpadalq_s16(sums, vpaddq_s16(low, high));
 #endif
 }
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+// One operand must be unsigned, so the inputs hand their signs to the weights. No value is -128, so
+// the sum of two products fits in 16 bits.
+constexpr int kWeightOffset = 0, kQuadsAcross = 4;
+using Quads = __m256i;
+inline Quads weight_quads(Ints bytes) { return Quads(bytes); }
+inline Quads input_quads(Ints bytes) { return Quads(bytes); }
+inline Ints multiply_add(Ints sums, Quads w, Quads x) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(w, x));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
 #else
-constexpr int kWeightOffset = 0;
+constexpr int kWeightOffset = 0, kQuadsAcross = kRegisters / 16;
 using Shorts = int16_t __attribute__((vector_size(4 * kWidth)));
 struct Quads {
   Shorts even, odd;
@@ -147,8 +158,6 @@ inline Quads input_quads(Ints bytes) { return weight_quads(bytes); }
 inline Ints pair_products(Shorts a, Shorts b) {
 #if defined(__AVX512F__)
   return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #else
   const Ints products = Ints(a * b);
   return (Ints(Pairs(products) << 16) >> 16) + (products >> 16);

@@ -41,7 +41,7 @@ void quantize_row(const Int8Linear& p, int row) {
   }
 }
 
-// Some of a block's outputs, whose weights stay in registers while the rows pass.
+// Some of a block's outputs, whose weights are prepared once for all the rows.
 template <int kAcross>
 void add_block(const WeightBlock& block, int first, const RowBlock* x, int rows,
                float (*totals)[kPanelOutputs]) {
@@ -74,7 +74,7 @@ void add_block(const WeightBlock& block, int first, const RowBlock* x, int rows,
 
 template <class T>
 void multiply_panel(const Int8Linear& p, int band, int panel) {
-  constexpr int kAcross = kRegisters / 16, kAhead = 4 * sizeof(WeightBlock);
+  constexpr int kAhead = 4 * sizeof(WeightBlock);
   const int rows = p.rows_of(band), blocks = p.blocks();
   alignas(kCacheLine) float totals[kBandRows][kPanelOutputs];
   std::memset(totals, 0, rows * sizeof totals[0]);
@@ -84,8 +84,8 @@ void multiply_panel(const Int8Linear& p, int band, int panel) {
     for (size_t at = 0; at < sizeof block; at += kCacheLine) {
       prefetch_once(reinterpret_cast<uintptr_t>(&block) + kAhead + at);
     }
-    for (int first = 0; first < kPanelOutputs; first += kAcross * kWidth) {
-      add_block<kAcross>(block, first, p.band(band) + b * rows, rows, totals);
+    for (int first = 0; first < kPanelOutputs; first += kQuadsAcross * kWidth) {
+      add_block<kQuadsAcross>(block, first, p.band(band) + b * rows, rows, totals);
     }
   }
 

@@ -107,7 +107,14 @@ void run_attention(const Params& p, const Threads& threads, const Isa& isa) {
   });
 }
 
-void run_linear(const Linear& p, const Threads& threads, const Isa& isa) {
+void run_linear(Linear p, const Threads& threads, const Isa& isa) {
+  std::vector<float> wide;  // once, and not for every few outputs
+  if (p.dtype == DType::kBFloat16 && p.input_stride == 1 && !isa.multiplies_bfloat16) {
+    const auto* x = static_cast<const BFloat16*>(p.x);
+    wide.resize(int64_t{p.rows} * p.inputs);
+    std::transform(x, x + wide.size(), wide.begin(), [](BFloat16 one) { return widen(one); });
+    p.x = wide.data();
+  }
   constexpr int kWhole = 64;  // outputs: whole cache lines, and whole panels of every width
   const int ranges = threads.count * ceil_div(p.outputs, threads.count * kMaxLinearRange);
   const int width = ceil_div(ceil_div(p.outputs, ranges), kWhole) * kWhole;

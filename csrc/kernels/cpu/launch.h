@@ -78,9 +78,11 @@ struct Rotary {
 // One thread's pieces of work, compiled for one instruction set.
 struct Isa {
   const char* name;
+  bool multiplies_bfloat16;
   // What a block does on the GPU. It writes the record of its i-th vector to records[i].
   void (*attend)(const Params& p, const Work& work, float* const* records);
-  // A range of the outputs, for all rows.
+  // A range of the outputs, for all rows. If the weight's input stride is 1, x must be in float32
+  // unless `multiplies_bfloat16`.
   void (*multiply)(const Linear& p, int begin, int end);
   void (*quantize)(const Int8Linear& p, int row);
   void (*multiply_int8)(const Int8Linear& p, int band, int panel);
@@ -99,7 +101,7 @@ struct Threads {
 Plan choose_plan(const Params& p, int threads);
 
 void run_attention(const Params& p, const Threads& threads, const Isa& isa = isas().back());
-void run_linear(const Linear& p, const Threads& threads, const Isa& isa = isas().back());
+void run_linear(Linear p, const Threads& threads, const Isa& isa = isas().back());
 void run_int8_linear(const Int8Linear& p, const Threads& threads, const Isa& isa = isas().back());
 void run_rms_norm(const RmsNorm& p, const Threads& threads);
 void run_rotary(const Rotary& p, const Threads& threads);

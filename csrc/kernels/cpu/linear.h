@@ -48,6 +48,7 @@ template <class T>
 void by_outputs(const Linear& p, int begin, int end, Totals& totals) {
   constexpr int kBand = kRegisters == 32 ? 6 : 3, kOutputs = 4;
   constexpr int kColumns = Dot<T>::kColumns, kStep = 2 * kCacheLine / sizeof(T);
+  using X = std::conditional_t<Dot<T>::kInPairs, T, float>;
   const T* const matrix = static_cast<const T*>(p.weight);
   const int pace = Prefetcher<T>::pace(kOutputs * kStep, ceil_div(p.rows, kBand));
   for (int output = begin; output < end; output += kOutputs) {
@@ -57,13 +58,13 @@ void by_outputs(const Linear& p, int begin, int end, Totals& totals) {
     }
     Prefetcher ahead(matrix, (output + kOutputs) * p.output_stride, p.output_stride, p.inputs);
     for_each_band<kBand>(p.rows, [&]<int kRows>(int first, Size<kRows>) {
-      const T* x = static_cast<const T*>(p.x) + int64_t{first} * p.inputs;
+      const X* x = static_cast<const X*>(p.x) + int64_t{first} * p.inputs;
       Floats sums[kRows * kOutputs] = {};
       const auto add_inputs = [&](int input, auto count) {
         typename Dot<T>::Operand xs[kRows];
 #pragma GCC unroll 6
         for (int i = 0; i < kRows; ++i) {
-          xs[i] = Dot<T>::operand(x + int64_t{i} * p.inputs + input, count);
+          xs[i] = Dot<X>::operand(x + int64_t{i} * p.inputs + input, count);
         }
 #pragma GCC unroll 4
         for (int j = 0; j < kOutputs; ++j) {

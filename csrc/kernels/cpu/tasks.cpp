@@ -37,6 +37,6 @@ LAPA2_ENTRY void multiply_int8(const Int8Linear& p, int band, int panel) {
 
 }  // namespace
 
-extern const Isa LAPA2_ISA{kIsaName, attend, multiply, quantize, multiply_int8};
+extern const Isa LAPA2_ISA{kIsaName, kMultipliesPairs, attend, multiply, quantize, multiply_int8};
 
 }  // namespace lapa2::cpu
