@@ -1,6 +1,7 @@
 """The entry point: its subcommands, and errors and warnings as single lines."""
 
 import inspect
+import io
 import sys
 import warnings
 from collections.abc import Callable
@@ -52,6 +53,8 @@ app.add_typer(_group("Use a Transformer-XL.", xl_commands.score, xl_commands.gen
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what the locale cannot encode
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: report("warning", message)
         try:

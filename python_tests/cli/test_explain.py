@@ -1,5 +1,6 @@
 """`lapa2 explain`."""
 
+import io
 import json
 import os
 import sys
@@ -35,6 +36,13 @@ def test_it_equals_the_call(lapa2, tmp_path, file):
     assert (code, out) == (0, f"{explain(MODEL, TOKENIZER, CHAT, boost=2, max_new_tokens=5)}\n")
     assert "explaining" in err and "Cd." in (tmp_path / "why.html").read_text()
     assert "--overwrite" in lapa2(*command)[2]
+
+
+def test_it_prints_utf8_in_any_locale(lapa2, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert lapa2(*COMMAND, "--system", "Ab.", "--prompt", "cd", "--check", "json")[0] == 0
+    out.flush()
+    assert "\u201cjson\u201d" in out.buffer.getvalue().decode()
 
 
 def test_a_chat_may_come_through_a_pipe(lapa2, monkeypatch):
