@@ -78,12 +78,15 @@ def slots_of(block_table: Tensor, positions: Tensor) -> Tensor:
 class _OnePass(Cache):  # type: ignore[misc]
     """It tells the model and its masks where the pass's queries lie."""
 
-    def __init__(self, cache: KVCache, past: Any, keys: int) -> None:
+    def __init__(self, cache: KVCache, past: Any, keys: int, is_later: bool = True) -> None:
+        """`is_later` says that a whole pass has already written to the cache."""
         super().__init__(layers=[])
-        self._cache, self._past, self._keys = cache, past, keys
+        self._cache, self._past, self._keys, self._is_later = cache, past, keys, is_later
         self._added: dict[int, int] = {}
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
+        if layer_idx and self._is_later and layer_idx not in self._cache.layers:
+            return 0  # such as cross-attention with no image, which Mllama then skips
         return self._past + self._added.get(layer_idx, 0)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
@@ -106,7 +109,8 @@ class PrefillCache(_OnePass):
         soft: Sequence[tuple[int, SoftPrefix] | None] = (),
     ) -> None:
         """`soft` has each row's soft prefix, which replaces the filler from its position on."""
-        super().__init__(cache, attention_mask.shape[1] - queries, attention_mask.shape[1])
+        keys = attention_mask.shape[1]
+        super().__init__(cache, keys - queries, keys, is_later=any(computed))
         positions = attention_mask.cumsum(dim=1) - 1
         self._slots = slots_of(block_table, positions.clamp(min=0)).where(attention_mask, ZEROS)
         is_new = positions >= positions.new_tensor(computed)[:, None]

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from support.chats import NAMES, TEMPLATES, chat, chat_ids, letter_tokenizer
 from support.models import FAMILIES, Recorder, left_padded, run, tiny
 from support.rules import Chat, default_log_p, layout_of
@@ -213,6 +214,7 @@ def test_the_first_token_is_left_alone_with_tools_and_on_a_first_turn():
     assert is_steered(chat("parameters", "CD", "EF", "parameters")) == [True, True]
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="there, both are refused")
 @pytest.mark.parametrize("family", ["gptj", "codegen"])
 def test_a_table_of_sines_gives_a_position_shift(family):
     model = tiny(family, vocab_size=len(NAMES), rotary_dim=4)
