@@ -39,27 +39,30 @@ def advice_on(runs: Mapping[str, Run], has_drifted: bool, to_paste: str) -> list
     return [*lines, *_remedies(runs, ours if helps else plain, helps, has_drifted)]
 
 
+def _failing(run: Run) -> list[str]:
+    return [x for x in checks_of(run) if run.passed(x)[0] < run.passed(x)[1]]
+
+
 def _remedies(
     runs: Mapping[str, Run], chosen: Run, helps: bool, has_drifted: bool
 ) -> Iterator[str]:
     """For what still fails under the `chosen` run."""
-    failing = [x for x in checks_of(chosen) if chosen.passed(x)[0] < chosen.passed(x)[1]]
+    failing = _failing(chosen)
     for check in failing:
         kind, _, text = check.partition(":")
         if kind.strip().lower() == "never":
             flag = shlex.join(["--never", text.strip()])
             yield f"Steering cannot keep a text out, but {flag} (in Python, never=) bans it."
-    required = runs[best_of(runs)].required
-    if any(check not in required for check in failing):
+    best = runs[best_of(runs)]
+    if any(check not in best.required for check in failing):
         yield "To mend the replies that fail, give the checks as --require (in Python, require=)."
-    if any(check in required for check in failing):
+    if any(check in best.required for check in _failing(best)):
         yield "Some replies fail even with require, so raise its tries, or give a fallback."
     if cut := sum(x.is_cut and not x.verdict.is_good for x in chosen.replies):
         yield f"The token limit cut off {cut} of the failing replies; try more --max-new-tokens."
     if helps:
         return
     yield "To try next:"
-    best = runs[best_of(runs)]
     if best.figures["sound"] < runs[PLAIN].figures["sound"]:
         yield "- Steering made replies unsound, so try a lower --boost, such as 0.3."
     yield "- Run `lapa2 explain` on a failing chat, to see whether the rule has any effect."

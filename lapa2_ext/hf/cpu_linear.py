@@ -2,7 +2,8 @@
 
 A decode step's small-batch GEMMs go to csrc/kernels/cpu/linear.h. On AMD's processors, torch's MKL
 leaves AVX-512 unused, so there a prefill's float32 GEMMs go to oneDNN, at twice the speed. A
-processor without bfloat16 instructions gets a prefill's GEMMs in float32, which is 8 times faster.
+processor without bfloat16 instructions gets a prefill's GEMMs in float32: with AVX2, that is 8
+times faster.
 """
 
 import functools
@@ -51,7 +52,7 @@ def product_of(layer: Any) -> Callable[[Tensor], Tensor] | None:
 def is_slowed_by_bfloat16(model: Any) -> bool:
     """Without the instructions, torch is very slow at it, so our kernels must take every matrix.
     Only x86 has been measured, so any other processor counts as slowed."""
-    if model.dtype is not torch.bfloat16 or torch.cpu.get_capabilities().get("avx512_bf16"):
+    if model.dtype is not torch.bfloat16 or torch.cpu._is_avx512_bf16_supported():
         return False
     module: Any = kernels.extension()
     if isinstance(module, str) or not module.cpu.startswith("AVX"):

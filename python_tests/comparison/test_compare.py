@@ -69,6 +69,8 @@ def test_what_require_brings_is_not_credited_to_steering(lapa2, script, tmp_path
     out = lapa2(*COMMAND, "--config", "bot.toml", "--boost", "1")[1]
     assert "Recommended: --boost 1\nIt also uses require" in out
     assert "fail even with require" in out and "give the checks as --require" not in out
+    script(lambda _, x: "Bye. " * 20 if x.require else "Cats and dogs.")  # only the baselines fail
+    assert "fail even with require" not in lapa2(*COMMAND, "--config", "bot.toml")[1]
 
 
 def test_a_leak_shows_in_a_column_of_its_own(lapa2, script, tmp_path):

@@ -149,8 +149,7 @@ def saved(folder, dtype, family="llama"):
     ids=str,
 )
 def test_the_quickest_precision(stored, family, instructions, quickest, tmp_path, monkeypatch):
-    has = {"avx512_bf16": "bf16" in instructions}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: "bf16" in instructions)
     monkeypatch.setattr(kernels.extension(), "cpu", instructions)
     monkeypatch.setattr(cpu_linear, "_most_rows", lambda _: 64)
     name, cpu = saved(tmp_path, stored, family), torch.device("cpu")

@@ -42,13 +42,12 @@ void quantize_row(const Int8Linear& p, int row) {
 }
 
 // Some of a block's outputs, whose weights are prepared once for all the rows.
-template <int kAcross>
-void add_block(const WeightBlock& block, int first, const RowBlock* x, int rows,
-               float (*totals)[kPanelOutputs]) {
+inline void add_block(const WeightBlock& block, int first, const RowBlock* x, int rows,
+                      float (*totals)[kPanelOutputs]) {
   constexpr int kQuads = kBlockInputs / 4;
-  Quads weights[kQuads][kAcross];
-  Floats scales[kAcross];
-  for (int j = 0; j < kAcross; ++j) {
+  Quads weights[kQuads][kQuadsAcross];
+  Floats scales[kQuadsAcross];
+  for (int j = 0; j < kQuadsAcross; ++j) {
     scales[j] = load(block.scales + first + j * kWidth);
 #pragma GCC unroll 8
     for (int k = 0; k < kQuads; ++k) {
@@ -57,14 +56,14 @@ void add_block(const WeightBlock& block, int first, const RowBlock* x, int rows,
   }
 #pragma GCC unroll 2
   for (int i = 0; i < rows; ++i) {
-    Ints sums[kAcross];
+    Ints sums[kQuadsAcross];
     for (Ints& sum : sums) sum = Ints{} + x[i].start;
 #pragma GCC unroll 8
     for (int k = 0; k < kQuads; ++k) {
       const Quads inputs = input_quads(Ints{} + read<int32_t>(x[i].values + 4 * k, Whole{}));
-      for (int j = 0; j < kAcross; ++j) sums[j] = multiply_add(sums[j], weights[k][j], inputs);
+      for (int j = 0; j < kQuadsAcross; ++j) sums[j] = multiply_add(sums[j], weights[k][j], inputs);
     }
-    for (int j = 0; j < kAcross; ++j) {
+    for (int j = 0; j < kQuadsAcross; ++j) {
       float* total = totals[i] + first + j * kWidth;
       const Floats scale = scales[j] * x[i].scale;
       store(total, load(total) + __builtin_convertvector(sums[j], Floats) * scale);
@@ -85,7 +84,7 @@ void multiply_panel(const Int8Linear& p, int band, int panel) {
       prefetch_once(reinterpret_cast<uintptr_t>(&block) + kAhead + at);
     }
     for (int first = 0; first < kPanelOutputs; first += kQuadsAcross * kWidth) {
-      add_block<kQuadsAcross>(block, first, p.band(band) + b * rows, rows, totals);
+      add_block(block, first, p.band(band) + b * rows, rows, totals);
     }
   }
 
